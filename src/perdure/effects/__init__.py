@@ -1,0 +1,1 @@
+"""What tools and steps share: the rule for side effects, and typed values."""

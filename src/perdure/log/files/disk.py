@@ -1,0 +1,62 @@
+"""Every call that changes the disk passes through here, so that tests can swap in one that forgets."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from perdure.log.files import system
+
+WRITE_BYTES = 1 << 20
+
+
+class Disk:
+    """The primitives come first. The methods after them are made of primitives alone."""
+
+    pwrite = staticmethod(system.pwrite)
+    sync = staticmethod(system.sync)
+    sync_folder = staticmethod(system.sync_folder)
+    truncate = staticmethod(os.ftruncate)
+    rename = staticmethod(os.replace)
+    remove = staticmethod(os.remove)
+
+    def open(self, path: str, flags: int) -> int:
+        return os.open(path, flags | system.OPEN_FLAGS, 0o600)
+
+    def mkdir(self, path: str) -> None:
+        os.mkdir(path, 0o700)
+
+    def write(self, fd: int, data: bytes, offset: int) -> None:
+        written = self.pwrite(fd, data, offset)
+        while written < len(data):  # a nearly full disk takes a part and reports no error
+            written += self.pwrite(fd, data[written:], offset + written)
+
+    def write_file(self, path: str, parts: Iterable[bytes], *, sync: bool) -> int:
+        """Returns the size. A synced file still needs its folder synced."""
+        fd, size, buffer = self.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 0, bytearray()
+        try:
+            for part in parts:
+                buffer += part
+                if len(buffer) >= WRITE_BYTES:
+                    self.write(fd, bytes(buffer), size)
+                    size, buffer = size + len(buffer), bytearray()
+            self.write(fd, bytes(buffer), size)
+            if sync:
+                self.sync(fd)
+        finally:
+            os.close(fd)
+        return size + len(buffer)
+
+    def make_folders(self, path: str, *, sync: bool) -> None:
+        parent = os.path.dirname(path)
+        if not os.path.isdir(parent):
+            self.make_folders(parent, sync=sync)
+        with suppress(FileExistsError):
+            self.mkdir(path)
+        if sync:  # also if it was there: its maker may have died before this
+            self.sync_folder(parent)
+
+    def clear_folder(self, path: str, *, keep: Iterable[str] = ()) -> None:
+        with suppress(FileNotFoundError):
+            for name in set(os.listdir(path)).difference(keep):
+                with suppress(FileNotFoundError):
+                    self.remove(os.path.join(path, name))

@@ -1,0 +1,97 @@
+"""All that differs between Linux, macOS and Windows: syncing, positioned I/O and byte locks."""
+
+import errno
+import os
+import struct
+import sys
+
+if sys.platform == "win32":
+    import msvcrt
+
+    OPEN_FLAGS = os.O_BINARY
+
+    def pread(fd: int, size: int, offset: int) -> bytes:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.read(fd, size)
+
+    def pwrite(fd: int, data: bytes, offset: int) -> int:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.write(fd, data)
+
+    def sync(fd: int) -> None:
+        os.fsync(fd)
+
+    def sync_folder(path: str) -> None:
+        """Windows cannot open a folder to sync it."""
+
+    def try_lock(fd: int, byte: int) -> bool:
+        os.lseek(fd, byte, os.SEEK_SET)
+        try:
+            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            return False
+        return True
+
+    def unlock(fd: int, byte: int) -> None:
+        os.lseek(fd, byte, os.SEEK_SET)
+        msvcrt.locking(fd, msvcrt.LK_UNLCK, 1)
+
+    def is_locked(fd: int, byte: int) -> bool:
+        if free := try_lock(fd, byte):
+            unlock(fd, byte)
+        return not free
+
+else:
+    import fcntl
+
+    OPEN_FLAGS = 0
+    pread, pwrite = os.pread, os.pwrite
+
+    # These locks belong to the open file, not to the process. Classic POSIX locks would all be
+    # dropped if any code in the process, a backup for instance, opened and closed the same file.
+    if sys.platform == "darwin":
+        _SET, _GET, _LAYOUT, _TYPE_FIELD = 90, 92, struct.Struct("qqihh"), 3
+
+        def _request(lock_type: int, byte: int) -> bytes:
+            return _LAYOUT.pack(byte, 1, 0, lock_type, os.SEEK_SET)
+
+        def sync(fd: int) -> None:
+            try:
+                fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache
+            except OSError as error:
+                if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                    raise
+                os.fsync(fd)
+
+    else:
+        _SET, _GET = fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK
+        _LAYOUT, _TYPE_FIELD = struct.Struct("hhqqi0q"), 0
+
+        def _request(lock_type: int, byte: int) -> bytes:
+            return _LAYOUT.pack(lock_type, os.SEEK_SET, byte, 1, 0)
+
+        def sync(fd: int) -> None:
+            os.fdatasync(fd)
+
+    def sync_folder(path: str) -> None:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+    def try_lock(fd: int, byte: int) -> bool:
+        try:
+            fcntl.fcntl(fd, _SET, _request(fcntl.F_WRLCK, byte))
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                return False
+            raise
+        return True
+
+    def unlock(fd: int, byte: int) -> None:
+        fcntl.fcntl(fd, _SET, _request(fcntl.F_UNLCK, byte))
+
+    def is_locked(fd: int, byte: int) -> bool:
+        answer = fcntl.fcntl(fd, _GET, _request(fcntl.F_WRLCK, byte))
+        return bool(_LAYOUT.unpack(answer)[_TYPE_FIELD] != fcntl.F_UNLCK)

@@ -1,0 +1,3 @@
+"""Shared state."""
+
+__all__: list[str] = []

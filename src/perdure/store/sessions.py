@@ -1,0 +1,7 @@
+"""The part of `Store` that concerns sessions."""
+
+from perdure.log import Log
+
+
+class Sessions:
+    log: Log

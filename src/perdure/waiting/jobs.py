@@ -1,0 +1,143 @@
+"""What a `Work` generator can wait for."""
+
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from inspect import isawaitable, iscoroutinefunction
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import msgspec
+
+from perdure.waiting import threads
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Task
+
+T = TypeVar("T")
+
+
+def is_async(fn: Callable[..., Any]) -> bool:
+    return iscoroutinefunction(fn) or iscoroutinefunction(type(fn).__call__)
+
+
+def _nothing() -> None:
+    pass
+
+
+class Bell:
+    """Ends a `Wait` early. Ring it from any thread; set `rung` to False to use it again."""
+
+    def __init__(self) -> None:
+        self.rung = False
+        self.wake: Callable[[], object] = _nothing
+
+    def ring(self) -> None:
+        self.rung = True
+        with suppress(RuntimeError):  # an abandoned job has outlived its event loop
+            self.wake()
+
+
+class Job(Bell):
+    """A call of a `def` or `async def` function. The first `Wait` that names it starts it.
+
+    An `inline` job runs on a sync caller's own thread, so nothing can end that wait early.
+    A `nested` job's function returns `Work`, which is run in the same way as its parent.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[], Any],
+        *,
+        awaits: bool = False,
+        inline: bool = False,
+        nested: bool = False,
+    ) -> None:
+        super().__init__()
+        self.fn, self.awaits, self.inline, self.nested = fn, awaits, inline, nested
+        self.context = copy_context()
+        self.started = False
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self._loop: AbstractEventLoop | None = None
+        self._task: Task[None] | None = None
+        self._cancelled = False
+
+    @property
+    def done(self) -> bool:
+        return self.rung
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+    def cancel(self) -> None:
+        """Interrupt an async job. A sync one cannot be stopped, and runs to its end."""
+        self._cancelled = True
+        if self._task:
+            with suppress(RuntimeError):  # its loop is closed
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+
+    def start(self, wake: Callable[[], object], loop: "AbstractEventLoop | None") -> None:
+        self.started, self.wake, self._loop = True, wake, loop
+        if self.awaits:
+            self._schedule(self.fn)
+        elif self.inline and loop is None:
+            self.run()
+        else:
+            threads.calls.submit(self.run)
+
+    def run(self) -> None:
+        try:
+            self.value = self.context.run(self.fn)
+        except BaseException as error:
+            self.error = error
+        if type(self.value) is not str and isawaitable(self.value):  # a def that wraps an async def
+            self._schedule(lambda: self.value)
+        else:
+            self.ring()
+
+    def _schedule(self, fn: Callable[[], Awaitable[Any]]) -> None:
+        loop = self._loop or threads.background_loop()
+        loop.call_soon_threadsafe(lambda: loop.create_task(self._await(fn)), context=self.context)
+
+    async def _await(self, fn: Callable[[], Awaitable[Any]]) -> None:
+        import asyncio
+
+        self._task = asyncio.current_task()
+        try:
+            if self._cancelled:
+                raise asyncio.CancelledError
+            self.value = await fn()
+        except BaseException as error:
+            self.error = error
+        self.ring()
+
+
+class Wait(msgspec.Struct):
+    """Go on when one of the jobs is done, the bell has rung, or `timeout` seconds have passed."""
+
+    jobs: Sequence[Job] = ()
+    timeout: float | None = None
+    bell: Bell | None = None
+
+    def is_over(self) -> bool:
+        for job in self.jobs:
+            if job.rung:
+                return True
+        return self.bell is not None and self.bell.rung
+
+
+Work: TypeAlias = Generator[Wait, None, T]
+
+
+def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Work[Any]:
+    """Call a user's `def` or `async def` function and wait for its result."""
+    job = Job(partial(fn, *args, **kwargs), awaits=is_async(fn), inline=True)
+    yield Wait((job,))
+    return job.result()
+
+
+def pause(seconds: float, bell: Bell | None = None) -> Work[None]:
+    yield Wait((), seconds, bell)

@@ -1,0 +1,68 @@
+"""The threads behind the runners. All are daemons: an abandoned call must not delay exit."""
+
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+
+class Pool:
+    """Runs functions that never raise, starting a thread whenever none is idle."""
+
+    def __init__(self, name: str, limit: float) -> None:
+        self._name, self._limit = name, limit
+        self._reset()
+        after_fork(self._reset)
+
+    def _reset(self) -> None:
+        self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._mutex = threading.Lock()
+        self._threads = self._unfinished = 0
+
+    def submit(self, task: Callable[[], object]) -> None:
+        with self._mutex:
+            if self._threads <= self._unfinished and self._threads < self._limit:
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+                self._threads += 1
+            self._unfinished += 1
+        self._tasks.put(task)
+
+    def _serve(self) -> None:
+        while True:
+            self._tasks.get()()
+            with self._mutex:
+                self._unfinished -= 1
+                if self._threads - self._unfinished > 32:
+                    self._threads -= 1
+                    return
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+# Few threads, or they would starve the event loop of the interpreter's lock.
+storage = Pool("perdure-storage", 8)
+# Users' functions may wait for each other, so a limit could deadlock them.
+calls = Pool("perdure-call", float("inf"))
+
+_loops: dict[int, "AbstractEventLoop"] = {}
+
+
+def background_loop() -> "AbstractEventLoop":
+    """Where `async def` functions run for sync callers. One loop keeps HTTP connections alive."""
+    import asyncio
+
+    pid = os.getpid()
+    if pid not in _loops:
+        loop = asyncio.new_event_loop()
+        if _loops.setdefault(pid, loop) is loop:
+            threading.Thread(target=loop.run_forever, name="perdure-loop", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[pid]

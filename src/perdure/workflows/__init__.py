@@ -1,0 +1,3 @@
+"""Durable workflows."""
+
+__all__: list[str] = []
