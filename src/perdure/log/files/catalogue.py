@@ -1,16 +1,141 @@
-"""Lists a folder of streams."""
+"""Lists a folder of streams. A summary is kept for as long as its file's `stat` stays the same."""
 
-from typing import TYPE_CHECKING
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+from zlib import crc32
 
-from perdure.log.contract import Commit
+from msgspec.structs import replace
+
+from perdure.errors import DamagedError, PerdureError
+from perdure.log.contract import Fold, Kind, Query, Summary
+from perdure.log.files.locks import byte_for
+from perdure.log.files.names import SUFFIX, id_in
+from perdure.log.files.shard import Row, Shard, stamp_of
+from perdure.log.journal import Journal
+from perdure.plain import JsonObject
 
 if TYPE_CHECKING:
-    from perdure.log.files.stream import FileStream
+    from perdure.log.files.log import FileLog
+
+SHARDS = 32  # so that a change to one stream rewrites a small part
 
 
 class Catalogue:
-    def before_commit(self, stream: "FileStream", commit: Commit) -> None: ...
+    def __init__(self, log: "FileLog", kind: Kind[Any]) -> None:
+        self._log, self._kind = log, kind
+        self._streams = os.path.join(log.root, kind.name, "")
+        self._folder = os.path.join(log.root, "cache", "catalogue", kind.name)
 
-    def after_commit(self, stream: "FileStream", commit: Commit) -> None: ...
+    def rows(self) -> list[Row]:
+        """A row for every file in the folder, in no order."""
+        try:
+            files = os.listdir(self._streams)
+        except FileNotFoundError:
+            return []
+        groups: list[list[str]] = [[] for _ in range(SHARDS)]
+        for file in files:
+            if file.endswith(SUFFIX) and file[0] != ".":  # editors and macOS leave dot files
+                groups[_shard_of(name := file.removesuffix(SUFFIX))].append(name)
+        rows = []
+        for number, names in enumerate(groups):
+            if names:
+                rows += self._refreshed(number, names)
+        return rows
 
-    def forget(self, stream: "FileStream") -> None: ...
+    def _refreshed(self, number: int, names: list[str]) -> list[Row]:
+        with Shard(self._log.disk, self._path(number)) as shard:
+            known = shard.read()
+            rows = [row for name in names if (row := self.row(name, known.get(name)))]
+            # What failed is read again next time: the cause may be this process or this version.
+            sound = {row.name: row for row in rows if row.summary.status != "damaged"}
+            if sound != known or shard.line_count > 2 * len(known):
+                shard.write(sound.values())
+        return rows
+
+    def row(self, name: str, known: Row | None) -> Row | None:
+        """`known` if the file is unchanged, else what it holds now. None if it is gone."""
+        path, stamp = self._streams + name + SUFFIX, (0, 0, 0, 0)
+        id = name
+        try:
+            stamp = stamp_of(os.stat(path))  # before reading, so that no commit can slip between
+            if known and known.stamp == stamp:
+                return known
+            id = id_in(path, name)
+            stream = self._log.stream(self._kind, id)
+            try:
+                view = Journal(self._log, self._kind, stream).read()
+            finally:
+                stream.close()
+            return Row(name, stamp, summary_of(view.header, view.fold)) if view.position else None
+        except FileNotFoundError:
+            return None
+        except (PerdureError, OSError) as error:
+            details = {"error": str(error)}
+            if isinstance(error, DamagedError):
+                details |= {"code": error.code, "line": error.line}  # type: ignore[dict-item]
+            changed = stamp[2] // 1_000_000
+            return Row(name, stamp, Summary(id, "damaged", changed, changed, details=details))
+
+    def note(self, row: Row) -> None:
+        """A writer's own summary, which spares the next listing a read. Hold the stream's lock."""
+        with Shard(self._log.disk, self._path(_shard_of(row.name))) as shard:
+            shard.add(row)
+
+    def forget(self, name: str) -> None:
+        """Durably remove what is cached of this stream. Hold the stream's lock."""
+        disk, locks, path = self._log.disk, self._log.locks, self._path(_shard_of(name))
+        if not os.path.isfile(path):
+            return
+        byte, holder = byte_for(self._kind.name), object()
+        try:
+            # Without the lock, two who forget could each put back the other's row.
+            is_alone = locks.acquire(byte, holder, 1)
+            with Shard(disk, path) as old:
+                rows = old.read()
+            with suppress(FileNotFoundError):
+                disk.remove(path)
+                disk.sync_folder(self._folder)
+            if is_alone:
+                with Shard(disk, path) as new:
+                    new.write(row for row in rows.values() if row.name != name)
+        finally:
+            locks.release(byte, holder)
+
+    def _path(self, shard: int) -> str:
+        return f"{self._folder}{os.sep}{shard}"
+
+
+def _shard_of(name: str) -> int:
+    return crc32(name.encode("utf-8", "surrogatepass")) % SHARDS
+
+
+def summary_of(header: JsonObject, fold: Fold) -> Summary:
+    return replace(fold.summary(header), due=fold.due())
+
+
+def select(summaries: Iterable[Summary], query: Query) -> list[Summary]:
+    order = attrgetter("updated", "id")
+    if query.prefix:
+        summaries = (each for each in summaries if each.id.startswith(query.prefix))
+    if query.statuses:
+        summaries = (each for each in summaries if each.status in query.statuses)
+    if query.since:
+        summaries = (each for each in summaries if each.updated >= query.since)
+    if query.after:
+        after = tuple(query.after)
+        summaries = (each for each in summaries if order(each) < after)
+    if query.metadata:
+        summaries = (each for each in summaries if _has(each.metadata, query.metadata))
+    return sorted(summaries, key=order, reverse=True)[: query.limit]
+
+
+def _has(metadata: JsonObject, wanted: JsonObject) -> bool:
+    return all(
+        key in metadata
+        and metadata[key] == value
+        and isinstance(metadata[key], bool) == isinstance(value, bool)  # True == 1 in Python
+        for key, value in wanted.items()
+    )

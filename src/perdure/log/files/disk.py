@@ -30,6 +30,14 @@ class Disk:
         while written < len(data):  # a nearly full disk takes a part and reports no error
             written += self.pwrite(fd, data[written:], offset + written)
 
+    def open_cache(self, path: str) -> int:
+        """Open or create a file of the cache, whose folders may be deleted at any time."""
+        try:
+            return self.open(path, os.O_RDWR | os.O_CREAT)
+        except FileNotFoundError:
+            self.make_folders(os.path.dirname(path), sync=False)
+            return self.open(path, os.O_RDWR | os.O_CREAT)
+
     def write_file(self, path: str, parts: Iterable[bytes], *, sync: bool) -> int:
         """Returns the size. A synced file still needs its folder synced."""
         fd, size, buffer = self.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 0, bytearray()

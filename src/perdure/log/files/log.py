@@ -3,13 +3,18 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from perdure.errors import StorageError
 from perdure.log.contract import Kind, Position, Query, Stream, Summary
-from perdure.log.files.catalogue import Catalogue
+from perdure.log.files.agenda import Agenda
+from perdure.log.files.catalogue import Catalogue, select
 from perdure.log.files.disk import Disk
-from perdure.log.files.locks import Locks
+from perdure.log.files.locks import Locks, byte_for
+from perdure.log.files.names import SUFFIX
+from perdure.log.files.shard import Stamp, stamp_of
 from perdure.log.files.stream import FileStream
 from perdure.log.log import Log
 
@@ -22,7 +27,7 @@ class FileLog(Log):
         self.root = self.location = os.path.abspath(os.path.expanduser(root))
         self.disk = disk or Disk()
         self.locks = Locks(os.path.join(self.root, "locks", "table"))
-        self.catalogue = Catalogue()
+        self._listings: dict[Kind[Any], tuple[Catalogue, Agenda]] = {}
         self._prepared: set[str] = set()
         self._open: OrderedDict[FileStream, None] = OrderedDict()
         self._open_mutex = threading.Lock()
@@ -31,10 +36,43 @@ class FileLog(Log):
         return FileStream(self, kind, id)
 
     def summaries(self, kind: Kind[Any], query: Query) -> list[Summary]:
-        raise NotImplementedError
+        try:
+            return select([row.summary for row in self.listing(kind)[0].rows()], query)
+        except OSError as error:
+            raise StorageError(f"Could not list {self.root}: {error.strerror}.") from error
 
     def due(self, kind: Kind[Any], now: int) -> list[Summary]:
-        raise NotImplementedError
+        try:
+            return self.listing(kind)[1].due(now)
+        except OSError as error:
+            raise StorageError(f"Could not list {self.root}: {error.strerror}.") from error
+
+    def listing(self, kind: Kind[Any]) -> tuple[Catalogue, Agenda]:
+        if kind not in self._listings:
+            catalogue = Catalogue(self, kind)
+            self._listings[kind] = catalogue, Agenda(self, kind, catalogue)
+        return self._listings[kind]
+
+    def stamp(self, kind: Kind[Any], name: str) -> Stamp | None:
+        with suppress(FileNotFoundError):
+            return stamp_of(os.stat(os.path.join(self.root, kind.name, name + SUFFIX)))
+        return None
+
+    @contextmanager
+    def locked_if_free(self, kind: Kind[Any], name: str) -> Iterator[bool]:
+        byte, holder = byte_for(kind.name, name), object()
+        try:
+            yield self.locks.acquire(byte, holder)
+        finally:
+            self.locks.release(byte, holder)
+
+    def cache_path(self, name: str) -> str | None:
+        folder = os.path.join(self.root, "cache", "store")
+        if self.exists():
+            with suppress(OSError):
+                os.close(self.disk.open_cache(path := os.path.join(folder, name)))
+                return path if os.access(folder, os.W_OK) else None
+        return None
 
     def moved(self, seen: Sequence[tuple[Stream, Position | None]]) -> list[bool]:
         return [_size(stream.where) != (at and at.offset) for stream, at in seen]

@@ -116,7 +116,7 @@ class Reader:
             take([header])
         held: list[bytes] = []  # lines of a commit whose end is still to come
         reached = offset
-        for page, reached in self._intact(offset, end):  # noqa: B020
+        for page, reached in self._intact(offset, end):
             held += page
             ends = lines.ends_commit(page[-1])
             if ends or creating:  # a creating commit is published whole, so it is never torn

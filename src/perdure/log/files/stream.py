@@ -136,9 +136,9 @@ class FileStream(Stream):
                     self._clear_tail(reader, at, size)
                 if not ending.endswith(b"\n"):
                     data = b"\n" + data
-                self.log.catalogue.before_commit(self, commit)
+                if commit.fold.due() is not None:
+                    self.log.listing(self.kind)[1].mark(self.name)
                 self._write(reader.fd, data, at)
-                self.log.catalogue.after_commit(self, commit)
             except OSError as error:
                 raise self._failure("write", error) from error
             finally:
@@ -206,7 +206,8 @@ class FileStream(Stream):
                     with suppress(OSError):
                         disk.sync_folder(folder)
                         os.rmdir(folder)
-                self.log.catalogue.forget(self)
+                self.log.listing(self.kind)[0].forget(self.name)
+                disk.clear_folder(os.path.join(self.log.root, "cache", "store"))
             if commit:
                 self._publish(commit)
             else:
@@ -227,7 +228,8 @@ class FileStream(Stream):
 
         try:
             size = disk.write_file(temporary, noted(), sync=True)
-            self.log.catalogue.before_commit(self, commit)
+            if commit.fold.due() is not None:
+                self.log.listing(self.kind)[1].mark(self.name)
             self.close()
             disk.rename(temporary, self.where)
         except BaseException:
@@ -235,7 +237,6 @@ class FileStream(Stream):
                 disk.remove(temporary)
             raise
         disk.sync_folder(self.folder)
-        self.log.catalogue.after_commit(self, commit)
         frame, generation = lines.frame_of(last), commit.header["perdure"]["generation"]
         assert frame
         self._cache.reset(None)
