@@ -131,12 +131,13 @@ class Entry(Fields, frozen=True, gc=False):
         return self._data.get("parentId")
 
     @property
-    def seq(self) -> int:
-        return int(self._data["seq"])
+    def seq(self) -> int | None:
+        """Its line's number. None for an entry that is held until a run reaches a safe point."""
+        return self._data.get("seq")
 
     @property
-    def timestamp(self) -> int:
-        return int(self._data["timestamp"])
+    def timestamp(self) -> int | None:
+        return self._data.get("timestamp")
 
     @property
     def message(self) -> Message | None:

@@ -1,0 +1,188 @@
+"""Whether a line may follow the lines before it. Every line passes here before it is written."""
+
+from typing import Protocol
+
+from perdure.log import Record
+from perdure.plain import JsonObject
+from perdure.session import keys
+from perdure.session.fold import Lane, SessionFold, promised_by
+from perdure.session.messages import calls_of
+from perdure.session.operation import Operation
+from perdure.session.shapes import check_shape, refuse
+
+_POSITION_FIELDS = ("kind", "lane", "seq", "parentId", "timestamp")
+
+
+class Past(Protocol):
+    """The lines before this one, which the fold does not hold."""
+
+    def find(self, key: str) -> Record | None:
+        """The newest line that has this key; see `keys.keys_of`."""
+
+    def has_landed(self, entry_id: str) -> bool: ...
+
+    def settings_at(self, entry_id: str) -> JsonObject:
+        """The settings of the branch that ends there; see `fold.setting_of`."""
+
+
+def admit(line: Record, fold: SessionFold, past: Past) -> None:
+    """Raise InvalidValueError with its code, or else note on the line what the fold will need."""
+    check_shape(line)
+    kind = line["kind"]
+    if kind == "entry":
+        _admit_entry(line, fold, past)
+    elif kind == "record":
+        _admit_record(line, fold, past)
+    elif kind == "lane":
+        line.pop("_settings", None)
+        if (leaf := line.get("leafId")) is not None:
+            _require_landed(leaf, past, "references_missing_lane_target")
+            if settings := past.settings_at(leaf):
+                line["_settings"] = settings
+    elif line["fact"] == "label":
+        _require_landed(line["targetId"], past, "references_missing_label_target")
+
+
+def _admit_entry(entry: Record, fold: SessionFold, past: Past) -> None:
+    id, name, parent = entry["id"], entry.get("lane"), entry.setdefault("parentId", None)
+    _require_unused(id, past)
+    if name is not None:
+        if parent != _lane(name, fold).leaf:
+            raise refuse(
+                "does_not_chain_to_lane_leaf", f"Entry {id!r} does not follow lane {name!r}"
+            )
+    elif parent is not None:
+        _require_landed(parent, past, "references_missing_parent")
+    if entry["type"] == "message":
+        message = entry["message"]
+        if message.get("stopReason") == "deferred" and message["role"] == "assistant":
+            if not isinstance(message.get("deferred"), dict):
+                raise refuse("invalid_deferred_handle", f"The deferred reply {id!r} has no handle")
+    if id in fold.promised:
+        for record in fold.promised[id]:
+            _require_match(record, entry)
+    elif past.find(keys.CANCELLED + id):
+        raise refuse(
+            "invalid_queue_cancellation", f"Entry {id!r} was cancelled while it was queued"
+        )
+
+
+def _admit_record(record: Record, fold: SessionFold, past: Past) -> None:
+    lane = _lane(record["lane"], fold)
+    _require_unused(record["id"], past)
+    operation = None if record.get("runId") is None else _operation(record, lane, past)
+    match record["type"]:
+        case "step_attempt" if operation:
+            _check_attempt(record, operation)
+        case "tool_started" if operation:
+            _check_tool_start(record, operation, past)
+        case "queue_enqueued" if operation and operation.aborting and record["queue"] != "nextRun":
+            raise refuse("queue_after_abort", f"Operation {operation.id!r} is being aborted")
+        case "queue_cancelled":
+            _check_cancellation(record, past)
+    record.pop("_landed", None)
+    for id in promised_by(record):
+        if past.has_landed(id) and (entry := past.find(keys.ID + id)):
+            _require_match(record, entry)
+            record.setdefault("_landed", []).append(id)
+
+
+def _lane(name: str, fold: SessionFold) -> Lane:
+    if name not in fold.lanes:
+        raise refuse("references_missing_lane", f"There is no lane {name!r}")
+    return fold.lanes[name]
+
+
+def _require_unused(id: str, past: Past) -> None:
+    if past.find(keys.ID + id):
+        raise refuse("duplicate_id", f"The id {id!r} is in use")
+
+
+def _require_landed(id: str, past: Past, code: str) -> None:
+    if not past.has_landed(id):
+        raise refuse(code, f"There is no entry {id!r}")
+
+
+def _operation(record: Record, lane: Lane, past: Past) -> Operation:
+    id = record["runId"]
+    for operation in lane.operations:
+        if operation.id == id:
+            return operation
+    finish = past.find(keys.FINISHED + id)
+    if finish and finish["lane"] == record["lane"]:
+        raise refuse("record_after_finish", f"Operation {id!r} has finished")
+    raise refuse("unknown_operation", f"Lane {record['lane']!r} has no operation {id!r}")
+
+
+def _check_attempt(record: Record, operation: Operation) -> None:
+    kind, attempt, reason = record["step"], record["attempt"], record.get("compactionReason")
+    reasons = ("manual", "threshold", "overflow") if kind == "compaction" else (None,)
+    if reason not in reasons:
+        raise refuse(
+            "invalid_compaction_reason", f"A {kind} step cannot have the reason {reason!r}"
+        )
+    before = operation.step if operation.step and operation.step.kind == kind else None
+    if attempt == 1 and (before is None or before.has_landed):
+        return
+    if before is None or attempt != before.attempt + 1:
+        raise refuse("non_consecutive_attempt", f"Attempt {attempt} does not follow the one before")
+    if kind != "assistant" and (before.result_id, before.reason) != (
+        record["resultEntryId"],
+        reason,
+    ):
+        raise refuse(
+            "inconsistent_step", f"Attempts at one {kind} must share a result and a reason"
+        )
+
+
+def _check_tool_start(record: Record, operation: Operation, past: Past) -> None:
+    assistant_id, index, batch = record["assistantEntryId"], record["toolIndex"], operation.batch
+    if batch and batch.assistant_id == assistant_id and 0 <= index < len(batch.calls):
+        is_repeat, block = bool(batch.calls[index].started), batch.calls[index].block
+    else:
+        is_repeat, entry = bool(past.find(keys.tool_key(record))), past.find(keys.ID + assistant_id)
+        is_message = entry and entry["kind"] == "entry" and entry["type"] == "message"
+        blocks = calls_of(entry["message"]) if entry and is_message else []
+        block = blocks[index] if 0 <= index < len(blocks) else {"id": None, "name": None}
+    if is_repeat:
+        raise refuse("duplicate_tool_invocation", f"Call {index} of {assistant_id!r} started twice")
+    if (block["id"], block["name"]) != (record["toolCallId"], record["toolName"]):
+        raise refuse("tool_call_mismatch", f"Entry {assistant_id!r} has no such call at {index}")
+
+
+def _check_cancellation(record: Record, past: Past) -> None:
+    id = record["entryId"]
+    queued = past.find(keys.PROVISIONED + id)
+    is_queued = queued and queued["type"] == "queue_enqueued" and queued["lane"] == record["lane"]
+    if (
+        not (queued and is_queued)
+        or queued.get("runId") != record.get("runId")
+        or past.has_landed(id)
+    ):
+        raise refuse("invalid_queue_cancellation", f"Entry {id!r} is not waiting in that queue")
+
+
+def _require_match(record: Record, entry: Record) -> None:
+    """An entry must be what the record that named its id said it would be."""
+    message = entry["message"] if entry["type"] == "message" else {}
+    if record["type"] == "step_attempt":
+        step = record["step"]
+        matches = step == (message.get("role") if step == "assistant" else entry["type"])
+    elif record["type"] == "tool_started":
+        found = message.get("role"), message.get("toolCallId"), message.get("toolName")
+        matches = found == ("toolResult", record["toolCallId"], record["toolName"])
+    elif targets := keys.targets_of(record):
+        matches = all(
+            payload(each) == payload(entry) for each in targets if each["id"] == entry["id"]
+        )
+    else:
+        is_compaction = record["intent"]["kind"] == "compaction"
+        matches = entry["type"] == ("compaction" if is_compaction else "branch_summary")
+    if not matches:
+        detail = f"Entry {entry['id']!r} is not what record {record['id']!r} said it would be"
+        raise refuse("provisioned_entry_mismatch", detail)
+
+
+def payload(entry: Record) -> JsonObject:
+    """An entry as it was provisioned."""
+    return {name: value for name, value in entry.items() if name not in _POSITION_FIELDS}

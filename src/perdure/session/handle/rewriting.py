@@ -1,0 +1,7 @@
+"""Forking, erasing and deleting."""
+
+from perdure.session.handle.base import Handle
+
+
+class Rewriting(Handle):
+    pass

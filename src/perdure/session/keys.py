@@ -1,0 +1,48 @@
+"""The keys by which a session's older lines are found."""
+
+from perdure.log import Record
+from perdure.plain import JsonObject
+
+# Entries and records share one space of ids.
+ID = "id:"
+# The rest are followed by the id of what they concern.
+PROVISIONED = "provisioned:"  # an entry, in the records that carried it before it landed
+CANCELLED = "cancelled:"  # an entry
+FINISHED = "finished:"  # an operation
+DECIDED = "decided:"  # a tool call
+
+
+def tool_key(started: Record) -> str:
+    return f"tool:{started['toolIndex']}:{started['assistantEntryId']}"
+
+
+def targets_of(record: Record) -> list[JsonObject]:
+    """The provisioned entries that a record carries."""
+    if record["type"] in ("queue_enqueued", "write_deferred"):
+        return [record["target"]]
+    if record["type"] == "operation_started" and record["intent"]["kind"] == "run":
+        return list(record["intent"]["initialMessages"])
+    return []
+
+
+def keys_of(line: Record) -> list[str]:
+    kind = line["kind"]
+    if kind == "entry":
+        return [ID + line["id"]]
+    if kind != "record":
+        return []
+    keys = [ID + line["id"]]
+    match line["type"]:
+        case "step_attempt" | "usage":
+            pass
+        case "tool_started":
+            keys.append(tool_key(line))
+        case "operation_finished":
+            keys.append(FINISHED + line["runId"])
+        case "queue_cancelled":
+            keys.append(CANCELLED + line["entryId"])
+        case "extension" if line["name"] == "decision":
+            keys.append(DECIDED + line["data"]["toolCallId"])
+        case _:
+            keys += (PROVISIONED + target["id"] for target in targets_of(line))
+    return keys

@@ -1,0 +1,116 @@
+"""Adds checked lines to one commit on one lane."""
+
+from perdure.errors import ConflictError
+from perdure.ids import new_id
+from perdure.log import Draft, Record
+from perdure.plain import Json, JsonObject
+from perdure.session import keys
+from perdure.session.branch import find_lane, settings_at
+from perdure.session.checks import admit, payload
+from perdure.session.fold import Lane, SessionFold
+from perdure.session.operation import Call, Operation
+
+
+class Writer:
+    """It is also the `Past` of the lines that it adds."""
+
+    __slots__ = ("_fresh", "draft", "fold", "name", "now")
+
+    def __init__(self, draft: Draft[SessionFold], lane: str) -> None:
+        if lane not in draft.fold.lanes:
+            find_lane(draft.view, lane)
+        self.draft, self.fold, self.name, self.now = draft, draft.fold, lane, draft.now
+        self._fresh: set[str] = set()  # ids that need no look-up, since nothing can have them
+
+    @property
+    def lane(self) -> Lane:
+        return self.fold.lanes[self.name]
+
+    @property
+    def operation(self) -> Operation:
+        """The open operation, as of the lines added so far."""
+        return self.fold.lanes[self.name].operations[-1]
+
+    def new_id(self) -> str:
+        self._fresh.add(id := new_id())
+        return id
+
+    def entry(self, provisioned: JsonObject) -> Record:
+        """Land an entry at the end of the lane."""
+        id = provisioned["id"]
+        if id in self.fold.promised:
+            self._fresh.add(id)
+        line = {"kind": "entry", "lane": self.name, **provisioned}
+        line["parentId"], line["timestamp"] = self.fold.lanes[self.name].leaf, self.now
+        admit(line, self.fold, self)
+        self._fresh.discard(id)
+        return self.draft.add(line)
+
+    def write(self, provisioned: JsonObject) -> Record:
+        """Land an entry now or, during an operation, at its next safe point."""
+        if not self.fold.lanes[self.name].operations:
+            return self.entry(provisioned)
+        self.progress("write_deferred", target=provisioned)
+        return provisioned
+
+    def record(self, record_type: str, **fields: Json) -> Record:
+        line = {"kind": "record", "type": record_type, "id": self.new_id(), "lane": self.name}
+        return self.add(line | fields | {"timestamp": self.now})
+
+    def progress(self, record_type: str, **fields: Json) -> Record:
+        """A record of the open operation."""
+        return self.record(record_type, runId=self.operation.id, **fields)
+
+    def note(self, name: str, call: Call | None = None, **data: Json) -> Record:
+        """An extension record of the open operation, or of one of its calls."""
+        if call and (batch := self.operation.batch):
+            place = {"assistantEntryId": batch.assistant_id, "toolIndex": call.index}
+            data = place | {"toolCallId": call.block["id"]} | data
+        return self.progress("extension", name=name, data=data)
+
+    def move(self, lane: str, leaf: str | None) -> None:
+        self.add({"kind": "lane", "lane": lane, "leafId": leaf})
+
+    def fact(self, fact: str, **fields: str | None) -> None:
+        self.add(
+            {"kind": "fact", "fact": fact} | {k: v for k, v in fields.items() if v is not None}
+        )
+
+    def add(self, line: Record) -> Record:
+        admit(line, self.fold, self)
+        return self.draft.add(line)
+
+    def sent_before(self, provisioned: JsonObject) -> Record | None:
+        """The entry with this id, landed or not. ConflictError if it has other content."""
+        id = provisioned["id"]
+        earlier = self.find(keys.ID + id)
+        if earlier is None and (carrier := self.find(keys.PROVISIONED + id)):
+            earlier = next(each for each in keys.targets_of(carrier) if each["id"] == id)
+        if earlier and _timeless(earlier) != _timeless(provisioned):
+            raise ConflictError(
+                f"Session {self.draft.view.stream.id!r} already has the id {id!r}, with other "
+                "content. Give each message an id of its own."
+            )
+        return earlier
+
+    def find(self, key: str) -> Record | None:
+        return None if key.partition(":")[2] in self._fresh else self.draft.find(key)
+
+    def has_landed(self, entry_id: str) -> bool:
+        if entry_id in self._fresh or entry_id in self.fold.promised:
+            return False
+        line = self.find(keys.ID + entry_id)
+        return line is not None and line["kind"] == "entry"
+
+    def settings_at(self, entry_id: str) -> JsonObject:
+        if entry_id == self.lane.leaf:
+            return self.lane.settings
+        return settings_at(self.draft.view, entry_id)
+
+
+def _timeless(entry: Record) -> JsonObject:
+    """A message sent again has a new time."""
+    fields = payload(entry)
+    if entry["type"] == "message":
+        fields["message"] = fields["message"] | {"timestamp": None}
+    return fields
