@@ -4,6 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import perdure
+from tests.support.needs import missing
+from tests.support.postgres import NotInstalled, PgBouncer, Postgres
 
 os.environ.update(
     OPENAI_AGENTS_DISABLE_TRACING="1",
@@ -22,10 +24,31 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["files"])
+def _running(server):
+    try:
+        with server:
+            yield server
+    except NotInstalled as absent:
+        missing(*absent.args)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """One server for all tests, which must not stop it. `.new_store()` gives an empty store."""
+    yield from _running(Postgres(fsync="off", max_connections=300))
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres):
+    yield from _running(PgBouncer(postgres))
+
+
+@pytest.fixture(params=["files", "postgres"])
 def location(request, tmp_path):
     """Where an empty store can be opened, once for each back end."""
-    return str(tmp_path / "store")
+    if request.param == "files":
+        return str(tmp_path / "store")
+    return request.getfixturevalue(request.param).new_store()
 
 
 @pytest.fixture
