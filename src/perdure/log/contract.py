@@ -178,6 +178,10 @@ class Stream(ABC):
     def raw_lines(self) -> Iterator[bytes]:
         """Every stored line as it is, damaged or torn, for check and repair."""
 
+    def line_of(self, seq: int) -> int:
+        """The number by which messages name line `seq`. The header is line 1."""
+        return seq + 1
+
     @abstractmethod
     def turn(self) -> AbstractContextManager[object]:
         """Keep other writers out for a moment, so that one who lost a race cannot starve."""

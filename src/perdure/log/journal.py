@@ -22,6 +22,10 @@ T = TypeVar("T")
 # A checkpoint is saved once the tail has this many records or bytes.
 TAIL_RECORDS = 128
 TAIL_BYTES = 256 << 10
+TURNS = 1000  # with other writers kept out, only a `decide` that itself raises `Moved` needs more
+
+# What a fold raises when stored data is not shaped as it expects.
+_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class Draft(Generic[F]):
@@ -68,8 +72,10 @@ class Journal(Generic[F]):
         """The stream as it is now. The very same view comes back until something changes."""
         with self.mutex:
             if self.view.position:
-                with suppress(Moved):
+                try:
                     return self._catch_up(self.view)
+                except Moved:
+                    pass
             self._tail_records = self._tail_bytes = self._checkpoint_bytes = 0
             with suppress(Moved):
                 if restored := self._restore():
@@ -95,9 +101,10 @@ class Journal(Generic[F]):
                 return self._attempt(view, decide, lease, header)
             except Moved:
                 pass
-            while True:
+            for _ in range(TURNS):
                 with suppress(Moved), self.stream.turn():
                     return self._attempt(self.read(), decide, lease, header)
+            raise Moved(f"{self.stream.where} keeps changing. Try again.")
 
     def _attempt(
         self,
@@ -213,11 +220,14 @@ class Journal(Generic[F]):
         at, state = saved
         try:
             fold = self.kind.fold.load(state)
-        except ValueError:
+        except _MISSHAPEN:
             return None
         self._checkpoint_bytes = len(state)
-        header = lines.read_header(self.stream.page(at, 0, 0)[0], self.stream.where)
-        return View(self.stream, header, fold, at)
+        return View(self.stream, self._read_header(self.stream.page(at, 0, 0)[0]), fold, at)
+
+    def _read_header(self, line: bytes) -> JsonObject:
+        """A file that was copied to another name is the stream of that name."""
+        return lines.read_header(line, self.stream.where) | {"id": self.stream.id}
 
     def _catch_up(self, view: View[F]) -> View[F]:
         header, fold, seq = view.header, view.fold, view.seq
@@ -228,18 +238,18 @@ class Journal(Generic[F]):
             if fold is view.fold:
                 fold = fold.copy()
             if not header:
-                header, page = lines.read_header(page[0], self.stream.where), page[1:]
+                header, page = self._read_header(page[0]), page[1:]
             for line in page:
                 seq += 1
                 self._replay(fold, line, seq)
 
         at: Position | None = self.stream.catch_up(view.position, take)
-        if at != view.position:
+        if at is not view.position and at != view.position:
             view = View(self.stream, header, fold, at)
         return view if view is self.view else self._publish(view)
 
     def _replay(self, fold: F, line: bytes, seq: int) -> None:
-        where = self.stream.where
+        stream = self.stream
         try:
             record = lines.unpack(line)
             if record["seq"] != seq:
@@ -247,10 +257,11 @@ class Journal(Generic[F]):
                 raise InvalidValueError(detail, code="non_consecutive_seq")
             fold.apply(record)
         except VersionError as error:
-            raise VersionError(f"{where}, line {seq + 1}: {error} Upgrade perdure.") from None
-        except (ValueError, LookupError, TypeError) as error:
+            place = f"{stream.where}, line {stream.line_of(seq)}"
+            raise VersionError(f"{place}: {error} Upgrade perdure.") from None
+        except _MISSHAPEN as error:
             code = getattr(error, "code", "invalid_record")
-            raise lines.damaged(where, seq + 1, code, str(error)) from error
+            raise lines.damaged(stream.where, stream.line_of(seq), code, str(error)) from error
 
     def _count(self, page: list[bytes]) -> None:
         self._tail_records += len(page)
@@ -267,6 +278,8 @@ class Journal(Generic[F]):
     def _checkpoint(self, view: View[F]) -> None:
         # A large fold waits for a tail in proportion, so that bytes written follow the changes.
         if view.position and 2 * self._tail_bytes >= self._checkpoint_bytes:
-            state = view.fold.dump()
-            self.stream.save_checkpoint(view.position, state)
+            state = b""
+            with suppress(ValueError):  # the commit is stored, and a cache must not fail it
+                state = view.fold.dump()
+                self.stream.save_checkpoint(view.position, state)
             self._tail_records, self._tail_bytes, self._checkpoint_bytes = 0, 0, len(state)

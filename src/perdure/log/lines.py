@@ -7,7 +7,9 @@ commit goes on or `.` if it ends here, and a checksum of every byte before the c
 """
 
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from operator import itemgetter
 from os import urandom
 from typing import NamedTuple
@@ -68,12 +70,28 @@ def are_intact(lines: list[bytes]) -> bool:
     return b"".join(map(_ending, lines)) == expected.encode()
 
 
+def are_numbered(lines: list[bytes], first: int) -> bool:
+    """Whether these intact lines have consecutive numbers from `first`."""
+    numbers = range(first, first + len(lines))
+    # While the numbers are equally wide, they stand at the same distance from each line's end.
+    start = lines[0].rfind(b'"_log":"') + 7 - len(lines[0])
+    found = b"".join(map(itemgetter(slice(start, start + len(str(first)) + 2)), lines))
+    if found == b'"%d:' * len(lines) % tuple(numbers):
+        return True
+    return [frame and frame.seq for frame in map(frame_of, lines)] == list(numbers)
+
+
 def frame_of(line: bytes) -> Frame | None:
     """The frame at the end of `line`, not checked against the rest."""
-    found = _FRAME.search(line, max(0, len(line) - FRAME_BYTES - 8))
-    if found is None:
+    found = _FRAME.match(line, line.rfind(b'"_log":"', -FRAME_BYTES - 8))
+    if found is None or line[found.end() :].strip():
         return None
     return Frame(int(found[1]), int(found[2]), found[3] == b".", found[4].decode())
+
+
+def frame_ends(data: bytes) -> Iterator[int]:
+    """Where the first few things that look like frames end. A record may hold some itself."""
+    return (found.end() for found in islice(_FRAME.finditer(data), 64))
 
 
 def checksum_of(line: bytes) -> str:
@@ -96,7 +114,7 @@ def read_header(line: bytes, where: str) -> JsonObject:
     except ValueError:
         header = None
     if not isinstance(header, dict):
-        raise damaged(where, 1, "invalid_header", "this is not the header of a perdure log")
+        raise damaged(where, 1, "invalid_header", _why_no_header(line))
     ours = header.get("perdure")
     if not isinstance(ours, dict) and "_log" not in header:
         raise VersionError(
@@ -111,8 +129,20 @@ def read_header(line: bytes, where: str) -> JsonObject:
         )
     if not are_intact([line]):
         raise damaged(where, 1, "checksum_mismatch", "the header does not match its checksum")
+    if not isinstance(ours, dict) or not isinstance(ours.get("generation"), str):
+        raise damaged(where, 1, "invalid_header", "the header is missing")
     del header["_log"]
     return header
+
+
+def _why_no_header(line: bytes) -> str:
+    if not line:
+        return "the file is empty"
+    if line.startswith((BOM_UTF16_LE, BOM_UTF16_BE, b"{\0", b"\0{\0")):
+        return "the file was saved as UTF-16, and has to be saved as UTF-8"
+    if b"}\r{" in line:
+        return "the file was saved with CR line ends, and has to be saved with LF or CRLF"
+    return "this is not the header of a perdure log"
 
 
 def damaged(where: str, line: int, code: str, detail: str) -> DamagedError:

@@ -28,7 +28,7 @@ SWEEP_SHARE = 0.002  # of the time, at most, goes to repeating the full listing
 class Agenda:
     def __init__(self, log: "FileLog", kind: Kind[Any], catalogue: Catalogue) -> None:
         self._log, self._kind, self._catalogue = log, kind, catalogue
-        self._folder = os.path.join(log.root, "cache", "due", kind.name, "")
+        self._folder = log.path("cache", "due", kind.name, "")
         self._rows: dict[str, Row] = {}
         self._token: bytes | None = None
         self._next_sweep = 0.0

@@ -26,8 +26,8 @@ SHARDS = 32  # so that a change to one stream rewrites a small part
 class Catalogue:
     def __init__(self, log: "FileLog", kind: Kind[Any]) -> None:
         self._log, self._kind = log, kind
-        self._streams = os.path.join(log.root, kind.name, "")
-        self._folder = os.path.join(log.root, "cache", "catalogue", kind.name)
+        self._streams = log.path(kind.name, "")
+        self._folder = log.path("cache", "catalogue", kind.name)
 
     def rows(self) -> list[Row]:
         """A row for every file in the folder, in no order."""

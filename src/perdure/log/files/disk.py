@@ -1,4 +1,4 @@
-"""Every call that changes the disk passes through here, so that tests can swap in one that forgets."""
+"""Every call that changes the disk passes through here, so tests can swap in one that forgets."""
 
 import os
 from collections.abc import Iterable
@@ -18,6 +18,7 @@ class Disk:
     truncate = staticmethod(os.ftruncate)
     rename = staticmethod(os.replace)
     remove = staticmethod(os.remove)
+    rmdir = staticmethod(os.rmdir)
 
     def open(self, path: str, flags: int) -> int:
         return os.open(path, flags | system.OPEN_FLAGS, 0o600)
@@ -55,16 +56,29 @@ class Disk:
         return size + len(buffer)
 
     def make_folders(self, path: str, *, sync: bool) -> None:
-        parent = os.path.dirname(path)
-        if not os.path.isdir(parent):
-            self.make_folders(parent, sync=sync)
-        with suppress(FileExistsError):
-            self.mkdir(path)
+        parent, was_there = os.path.dirname(path), os.path.isdir(path)
+        if not was_there:
+            if parent != path:
+                self.make_folders(parent, sync=sync)
+            with suppress(FileExistsError):
+                self.mkdir(path)
         if sync:  # also if it was there: its maker may have died before this
-            self.sync_folder(parent)
+            try:
+                self.sync_folder(parent)
+            except PermissionError:  # a folder above the store need not be ours to read
+                if not was_there:
+                    raise
 
     def clear_folder(self, path: str, *, keep: Iterable[str] = ()) -> None:
         with suppress(FileNotFoundError):
-            for name in set(os.listdir(path)).difference(keep):
+            for name in sorted(set(os.listdir(path)).difference(keep)):
                 with suppress(FileNotFoundError):
                     self.remove(os.path.join(path, name))
+
+    def erase_folder(self, path: str, *, keep_folder: bool = False) -> None:
+        """Remove its files so that a power cut cannot bring them back."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            self.clear_folder(path)
+            self.sync_folder(path)
+            if not keep_folder:
+                self.rmdir(path)

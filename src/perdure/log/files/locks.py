@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import suppress
 from time import monotonic, sleep
 
 from xxhash import xxh3_64_intdigest
@@ -17,22 +18,26 @@ def byte_for(*names: str) -> int:
 class Locks:
     def __init__(self, path: str) -> None:
         self.path = path
-        self._fd: int | None = None
+        self._fd, self._inode = -1, 0
         self._mutex = threading.Lock()
         # The system does not keep apart threads that share a descriptor.
         self.holders: dict[int, object] = {}
 
     def _open(self) -> int:
-        self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT | system.OPEN_FLAGS, 0o600)
+        if self._fd < 0:
+            self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT | system.OPEN_FLAGS, 0o600)
+            self._inode = os.fstat(self._fd).st_ino
         return self._fd
 
     def acquire(self, byte: int, holder: object, timeout: float = 0) -> bool:
+        """If this raises, call `release`. The holder is noted first, so that always works."""
         deadline, delay = 0.0, 0.00005
         while True:
             with self._mutex:
-                if byte not in self.holders and system.try_lock(self._fd or self._open(), byte):
-                    self.holders[byte] = holder
-                    return True
+                if self.holders.setdefault(byte, holder) is holder:
+                    if system.try_lock(self._fd if self._fd >= 0 else self._open(), byte):
+                        return True
+                    del self.holders[byte]
             deadline = deadline or monotonic() + timeout
             if monotonic() >= deadline:
                 return False
@@ -41,35 +46,63 @@ class Locks:
 
     def release(self, byte: int, holder: object) -> None:
         with self._mutex:
-            if self._fd and self.holders.get(byte) is holder:
+            if self.holders.get(byte) is holder:
+                try:  # noqa: SIM105 (`suppress` is slower, and every commit passes here)
+                    system.unlock(self._fd, byte)
+                except (OSError, ValueError):  # it was never locked
+                    pass
                 del self.holders[byte]
-                system.unlock(self._fd, byte)
 
     def is_held(self, byte: int) -> bool:
+        self.drop_if_replaced()
         with self._mutex:
-            return byte in self.holders or system.is_locked(self._fd or self._open(), byte)
+            return byte in self.holders or system.is_locked(self._open(), byte)
 
-    def are_current(self) -> bool:
-        """False once the file was removed: other processes would then lock a different one."""
+    def are_open(self) -> bool:
+        """False also once the file was removed: other processes would lock a different one."""
+        try:
+            return os.fstat(self._fd).st_nlink > 0
+        except OSError:
+            return False
+
+    def drop_if_replaced(self) -> None:
+        """Locks on a file that is no longer at the path keep nobody out, so they are lost."""
         with self._mutex:
-            return self._fd is None or os.fstat(self._fd).st_nlink > 0
+            if self._fd >= 0:
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    if os.stat(self.path).st_ino == self._inode:
+                        return
+                self._close()
 
     def close(self) -> None:
+        """End every lease. Another thread's commit in progress keeps its lock, and the file."""
+        for byte, holder in self.holders.copy().items():
+            if isinstance(holder, FileLease):
+                self.release(byte, holder)
         with self._mutex:
-            self.holders.clear()
-            if self._fd:
-                os.close(self._fd)
-            self._fd = None
+            if not self.holders:
+                self._close()
+
+    def _close(self) -> None:
+        self.holders.clear()
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    __del__ = _close  # for a store that is dropped without being closed
 
     def forked(self) -> None:
         """Close without unlocking, which would unlock for the parent too."""
         self._mutex = threading.Lock()
-        self.close()
+        self._close()
 
 
 class FileLease(Lease):
     def __init__(self, locks: Locks, byte: int) -> None:
         self._locks, self._byte = locks, byte
+
+    def take(self) -> bool:
+        return self._locks.acquire(self._byte, self)
 
     def is_held(self) -> bool:
         return self._locks.holders.get(self._byte) is self

@@ -1,365 +1,290 @@
-"""One stream as one file. A commit is one write and one sync, under the stream's lock."""
+"""One stream as one file: which file is open, who may write, and what the caches may keep."""
 
-import errno
 import os
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from time import time_ns
 from typing import TYPE_CHECKING, Any
 
 from perdure.errors import BusyError, PerdureError, StorageError
-from perdure.ids import new_id
 from perdure.log import lines
-from perdure.log.contract import Commit, Key, Kind, Lease, Moved, Position, Stream
-from perdure.log.files.cache import BrokenCache, Cache
+from perdure.log.contract import Commit, Fold, Kind, Lease, Moved, Position, Stream
+from perdure.log.files.cache import Cache
+from perdure.log.files.catalogue import summary_of
 from perdure.log.files.locks import FileLease, byte_for
-from perdure.log.files.names import name_for
-from perdure.log.files.reader import SCAN_BYTES, Reader
+from perdure.log.files.names import SUFFIX, name_for
+from perdure.log.files.reader import Reader
+from perdure.log.files.scan import line_of, scan
+from perdure.log.files.shard import Row, stamp_of
+from perdure.log.files.turn import Turn
+from perdure.log.files.writer import Writer
+from perdure.plain import JsonObject
 
 if TYPE_CHECKING:
     from perdure.log.files.log import FileLog
-
-WRITER_PATIENCE_SECONDS = 30
-READER_PATIENCE_SECONDS = 1
 
 
 class FileStream(Stream):
     def __init__(self, log: "FileLog", kind: Kind[Any], id: str) -> None:
         self.log, self.kind, self.id, self.name = log, kind, id, name_for(id)
-        self.folder = os.path.join(log.root, kind.name)
-        self.where = os.path.join(self.folder, self.name + ".jsonl")
-        self.mutex = threading.RLock()
-        self._aside = os.path.join(log.root, "aside", kind.name, self.name)
-        self._cache = Cache(log.disk, os.path.join(log.root, "cache", kind.name, self.name))
-        self._lock = byte_for(kind.name, self.name)
+        self.where = log.path(kind.name, self.name + SUFFIX)
+        self.lock = Turn(log.locks, byte_for(kind.name, self.name), self.where)
+        self._writer = Writer(log, self.where, log.path("aside", kind.name, self.name))
+        self._cache = Cache(self, log.path("cache", kind.name, self.name))
+        self._catalogue, self._agenda = log.listing(kind)
         self._reader: Reader | None = None
-        self._inode = 0
-        self._writable = self._has_turn = self._failed = False
+        self._inode_seen = 0
+        self._written: tuple[Position, JsonObject, Fold, int] | None = None  # our last commit
+        self._marked: Position | None = None  # where we left the stream marked as due
 
     # Reading
 
     def catch_up(
         self, after: Position | None, take: Callable[[list[bytes]], None]
     ) -> Position | None:
-        with self.mutex, self._reporting("read"):
-            reader, size = self._open()
-            if reader is None and after is None:
-                return None
-            if after and size == after.offset and not after.torn:
-                self._reader_at(after, reader)
-                return after
-            with self._glance():
+        with self.lock.mutex:
+            try:
                 reader, size = self._open()
                 if reader is None and after is None:
                     return None
-                reader = self._reader_at(after, reader)
-                end = reader.scan(after, size, take)
-                if after is None or end.seq > after.seq:
-                    self._settle(reader, end)
-                return end
+                if after and size == after.offset and not after.torn:
+                    self._inode_seen = self._holding(after, reader).inode
+                    return after
+                with self.lock.glance() as is_locked:
+                    return self._read_on(after, take, is_locked)
+            except OSError as error:
+                raise self._failure("read", error) from error
 
-    def _settle(self, reader: Reader, end: Position) -> None:
-        """The last writer may have died before its sync, and nobody may act on unsynced bytes."""
-        try:
-            self.log.disk.sync(reader.fd)
-            if reader.ends_creation(end):
-                self.log.disk.sync_folder(self.folder)
-        except OSError as error:
-            if self._writable or error.errno not in (errno.EROFS, errno.EINVAL, errno.EBADF):
-                raise
+    def _read_on(
+        self, after: Position | None, take: Callable[[list[bytes]], None], is_locked: bool
+    ) -> Position | None:
+        reader, size = self._open()
+        if reader is None and after is None:
+            return None
+        reader = self._holding(after, reader)
+        end = scan(reader, after, size, take)
+        if after is None or end.seq > after.seq:
+            self._writer.settle(reader, end, is_first=after is None, is_locked=is_locked)
+            self._cache.doubt_beyond(after)
+        self._inode_seen = reader.inode
+        return end
 
     def page(self, at: Position, seq: int, size: int, *, backwards: bool = False) -> list[bytes]:
-        with self.mutex, self._reporting("read"):
-            return self._reader_at(at, self._open()[0]).page(at, seq, size, backwards)
+        with self.lock.mutex:
+            try:
+                return self._holding(at, self._open()[0]).page(at, seq, size, backwards)
+            except OSError as error:
+                raise self._failure("read", error) from error
 
     def raw_lines(self) -> Iterator[bytes]:
         with self._reporting("read"), suppress(FileNotFoundError), open(self.where, "rb") as file:
-            with self.mutex, self._glance():  # so that the size is not inside a live commit
+            with self.lock.glance():  # so that the size is not inside a live commit
                 left = os.fstat(file.fileno()).st_size
             while left > 0 and (line := file.readline(left)):
                 left -= len(line)
                 yield line
 
+    def line_of(self, seq: int) -> int:
+        with self.lock.mutex:
+            return line_of(self._reader, seq) if self._reader else seq + 1
+
     def stamp(self) -> str | None:
-        with self._reporting("read"), suppress(FileNotFoundError):
+        with self._reporting("read"):
+            stamp = self.log.stamp(self.kind, self.name)
+        return ":".join(map(str, stamp)) if stamp else None
+
+    def has_moved(self, at: Position | None) -> bool:
+        try:
             stat = os.stat(self.where)
-            return f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-        return None
+        except OSError:
+            return at is not None
+        return at is None or stat.st_size != at.offset or stat.st_ino != self._inode_seen
+
+    def holds(self, at: Position) -> bool:
+        with suppress(OSError):
+            reader = self._open()[0]
+            return reader is not None and reader.holds(at)
+        return False
 
     def _open(self) -> tuple[Reader | None, int]:
         """The file that is at our path now, and its size."""
         try:
-            stat = os.stat(self.where)
-            if self._reader is None or stat.st_ino != self._inode:
-                self.close()
-                try:
-                    fd, self._writable = self.log.disk.open(self.where, os.O_RDWR), True
-                except OSError as error:
-                    if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
-                        raise
-                    fd, self._writable = self.log.disk.open(self.where, os.O_RDONLY), False
-                self._reader, stat = Reader(fd, self.where), os.fstat(fd)
-                self._inode = stat.st_ino
-                self.log.opened(self)
+            stat, reader = os.stat(self.where), self._reader
+            if reader and stat.st_ino == reader.inode:
+                return reader, stat.st_size
+            self._drop()
+            self.log.locks.drop_if_replaced()
+            self._reader = reader = Reader(self.log.disk, self.where)
+            self.log.opened(self)
+            return reader, os.fstat(reader.fd).st_size
         except FileNotFoundError:
-            self.close()
+            self._drop()
             return None, 0
-        return self._reader, stat.st_size
 
-    def _reader_at(self, at: Position | None, reader: Reader | None) -> Reader:
+    def _holding(self, at: Position | None, reader: Reader | None) -> Reader:
         if reader is None or (at and not reader.holds(at)):
-            self.close()
+            self._drop()
             self._cache.reset(None)
             raise Moved(f"{self.where} was replaced or deleted while in use. Try again.")
         return reader
 
     def close(self) -> None:
-        reader, self._reader = self._reader, None
-        if reader:
-            os.close(reader.fd)
+        with self.lock.mutex:
+            with suppress(OSError, PerdureError):
+                self._tell_catalogue()
+            self._drop()
 
-    def forked(self) -> None:
-        self.mutex, self._has_turn = threading.RLock(), False
+    def _drop(self) -> None:
+        reader, self._reader, self._written = self._reader, None, None
+        if reader:
+            reader.close()
+            self.log.closed(self)
 
     # Writing
 
     def append(self, at: Position, commit: Commit, lease: Lease | None) -> Position:
-        data, seq = b"".join(commit.lines), at.seq + len(commit.lines)  # type: ignore[arg-type]
-        with self.mutex:
+        with self.lock.mutex:
             try:
-                self._begin(lease)
-                reader, size = self._open()
-                ending = reader.ending(at) if reader else None
-                if reader is None or ending is None:
-                    raise Moved(f"{self.where} has changed.")
-                if size != at.offset or at.torn:
-                    self._clear_tail(reader, at, size)
-                if not ending.endswith(b"\n"):
-                    data = b"\n" + data
-                if commit.fold.due() is not None:
-                    self.log.listing(self.kind)[1].mark(self.name)
-                self._write(reader.fd, data, at)
-            except OSError as error:
-                raise self._failure("write", error) from error
-            finally:
-                if not self._has_turn:
-                    self.log.locks.release(self._lock, self)
-            if self._cache.seq == at.seq and self._cache.generation == at.generation:
-                self._cache.add(commit.keys, seq)
-        return Position(at.generation, seq, lines.checksum_of(data), at.offset + len(data))
+                try:  # `turn`, spelled out because this is the hottest path
+                    if not self.log.locks.are_open():
+                        self.log.prepare(self.kind)
+                    self.lock.take()
+                    return self._append(at, commit, lease)
+                finally:
+                    self.lock.let_go()
+            except BaseException as error:
+                self.lock.let_go()  # Ctrl-C may have struck inside `finally`
+                if isinstance(error, OSError):
+                    raise self._failure("write", error) from error
+                raise
 
-    def _write(self, fd: int, data: bytes, at: Position) -> None:
-        disk = self.log.disk
-        if not self._writable:
-            raise OSError(errno.EACCES, "the file is read-only")
-        try:
-            disk.write(fd, data, at.offset)
-            disk.sync(fd)
-        except OSError:
-            # A second sync could succeed with the data lost, so the commit has to go.
-            self._failed = True
-            disk.truncate(fd, at.offset + at.torn)
-            disk.sync(fd)
-            self._failed = False
-            raise
-
-    def _clear_tail(self, reader: Reader, at: Position, size: int) -> None:
-        def refuse(_: list[bytes]) -> None:
+    def _append(self, at: Position, commit: Commit, lease: Lease | None) -> Position:
+        reader, size = self._open()
+        if reader is None or not self.lock.is_ours():
             raise Moved(f"{self.where} has changed.")
-
-        if reader.scan(at, size, refuse) != at:
-            refuse([])
-        disk = self.log.disk
-        if at.torn:
-            torn = (raw for page in reader.raw_pages(at.offset, size) for raw in page)
-            self._set_aside(torn, "torn")
-            disk.write(reader.fd, b"\0", at.offset)
-        # One bad byte stays until the next commit covers it, so that a crash cannot hide the tear.
-        disk.truncate(reader.fd, at.offset + at.torn)
-        disk.sync(reader.fd)
-
-    def _set_aside(self, parts: Iterator[bytes], suffix: str) -> None:
-        disk = self.log.disk
-        disk.make_folders(self._aside, sync=True)
-        disk.write_file(os.path.join(self._aside, f"{new_id()}.{suffix}"), parts, sync=True)
-        disk.sync_folder(self._aside)
+        if lease:
+            self._check(lease)
+        packed = list(commit.lines)
+        data = self._writer.make_way(reader, at, size) + b"".join(packed)
+        is_due = commit.fold.due() is not None
+        is_marked = is_due and (self._marked is at or self._agenda.mark(self.name))
+        self._writer.append(reader, at, data)
+        end = Position(
+            at.generation, at.seq + len(packed), lines.checksum_of(data), at.offset + len(data)
+        )
+        if self._marked and not is_due:
+            self._agenda.unmark(self.name)
+        self._marked = end if is_marked else None
+        self._written = end, commit.header, commit.fold, time_ns()
+        self._cache.appended(at, commit.keys, end.seq)
+        return end
 
     def create(self, commit: Commit, lease: Lease | None) -> Position:
-        with self.mutex, self._reporting("create"):
-            self.log.prepare(self.kind)
-            with self.turn():
-                self._begin(lease)
-                if os.path.lexists(self.where):
-                    raise Moved(f"{self.where} already exists.")
-                return self._publish(commit)
+        with self.turn(), self._reporting("create"):
+            if lease:
+                self._check(lease)
+            if os.path.lexists(self.where):
+                raise Moved(f"{self.where} already exists.")
+            return self._publish(commit, is_new=True)
 
     def replace(self, stamp: str, commit: Commit | None, *, keep: bool = False) -> None:
-        disk = self.log.disk
         with self.turn(), self._reporting("replace"):
             if self.stamp() != stamp:
                 raise Moved(f"{self.where} was written to meanwhile. Try again.")
-            if keep:
-                self._set_aside(self.raw_lines(), "jsonl")
-            else:  # first, so that a crash leaves the original, which can be erased again
-                for folder in (self._aside, self._cache.folder):
-                    disk.clear_folder(folder)
-                    with suppress(OSError):
-                        disk.sync_folder(folder)
-                        os.rmdir(folder)
-                self.log.listing(self.kind)[0].forget(self.name)
-                disk.clear_folder(os.path.join(self.log.root, "cache", "store"))
             if commit:
-                self._publish(commit)
+                self._publish(commit, is_new=False, keep=keep)
             else:
-                with suppress(FileNotFoundError):
-                    disk.remove(self.where + ".tmp")
-                self.close()
-                disk.remove(self.where)
-                disk.sync_folder(self.folder)
+                self._retire(keep)
+                self._writer.delete()
+                self._agenda.unmark(self.name)
+            if not keep:  # again, for a reader who gave up waiting for the lock
+                self._forget()
 
-    def _publish(self, commit: Commit) -> Position:
-        """Write beside the file, then rename, so that the stream appears whole or not at all."""
-        disk, temporary, last = self.log.disk, self.where + ".tmp", b""
+    def _publish(self, commit: Commit, *, is_new: bool, keep: bool = False) -> Position:
+        with self._writer.staged(commit.lines) as (last, size):
+            if not is_new:
+                self._retire(keep)
+            is_marked = commit.fold.due() is not None and self._agenda.mark(self.name)
+            self._writer.publish(is_new=is_new)
+        end = Position(commit.header["perdure"]["generation"], last.seq, last.checksum, size)
+        self._cache.created(end, commit.keys)
+        self._marked = end if is_marked else None
+        with suppress(OSError):  # the stream is there, whatever happens now
+            if reader := self._open()[0]:
+                self._inode_seen = reader.inode
+                self._written = end, commit.header, commit.fold, time_ns()
+        return end
 
-        def noted() -> Iterator[bytes]:
-            nonlocal last
-            for last in commit.lines:  # noqa: UP028
-                yield last
-
-        try:
-            size = disk.write_file(temporary, noted(), sync=True)
-            if commit.fold.due() is not None:
-                self.log.listing(self.kind)[1].mark(self.name)
-            self.close()
-            disk.rename(temporary, self.where)
-        except BaseException:
-            with suppress(OSError):
-                disk.remove(temporary)
-            raise
-        disk.sync_folder(self.folder)
-        frame, generation = lines.frame_of(last), commit.header["perdure"]["generation"]
-        assert frame
-        self._cache.reset(None)
-        self._cache.generation = generation
-        self._cache.add(commit.keys, frame.seq)
-        return Position(generation, frame.seq, frame.checksum, size)
+    def _retire(self, keep: bool) -> None:
+        """Copies go before the original, so that what a crash leaves can be erased again."""
+        if keep:
+            self._writer.set_aside(self.raw_lines(), "jsonl")
+        else:
+            self._writer.erase_aside()
+            self._forget()
+        self._drop()
 
     # Locks
 
-    def _begin(self, lease: Lease | None) -> None:
-        if self._failed:
-            raise StorageError(
-                f"{self.where} takes no more writes from this process: a failed write could not "
-                "be undone, and may or may not be there. Fix the disk, then start again."
-            )
-        locks = self.log.locks
-        if not self._has_turn and not locks.acquire(self._lock, self, WRITER_PATIENCE_SECONDS):
-            raise BusyError(
-                f"Another process has been writing {self.where} for {WRITER_PATIENCE_SECONDS} s. "
-                "If it is frozen, wake it or kill it."
-            )
+    def _check(self, lease: Lease) -> None:
         if isinstance(lease, FileLease) and not lease.is_held():
             raise BusyError(f"This process no longer holds its lease on {self.where}.")
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        with self.mutex:
-            had_turn = self._has_turn
+    def turn(self) -> AbstractContextManager[object]:
+        def take() -> bool:
             try:
-                with self._reporting("lock"):
-                    self.log.prepare(self.kind)
-                    self._begin(None)
-                self._has_turn = True
-                yield
-            finally:
-                self._has_turn = had_turn
-                if not had_turn:
-                    self.log.locks.release(self._lock, self)
+                self.log.prepare(self.kind)
+                return self.lock.take()
+            except OSError as error:
+                raise self._failure("write", error) from error
 
-    @contextmanager
-    def _glance(self) -> Iterator[None]:
-        """Wait out a commit in progress, but read on past a frozen writer or a read-only store."""
-        if self._has_turn:
-            yield
-            return
-        try:
-            with suppress(OSError):
-                self.log.locks.acquire(self._lock, self, READER_PATIENCE_SECONDS)
-            yield
-        finally:
-            self.log.locks.release(self._lock, self)
+        return self.lock.kept(take)
 
     def lease(self, name: str) -> Lease | None:
-        byte = byte_for(self.kind.name, self.name, name)
-        lease = FileLease(self.log.locks, byte)
-        with self._reporting("lock"):
-            self.log.prepare(self.kind)
-            return lease if self.log.locks.acquire(byte, lease) else None
+        lease = FileLease(self.log.locks, byte_for(self.kind.name, self.name, name))
+        try:
+            with self._reporting("lock"):
+                self.log.prepare(self.kind)
+                is_taken = lease.take()
+        except BaseException:
+            lease.release()
+            raise
+        return lease if is_taken else None
 
     def is_leased(self, name: str) -> bool:
         with suppress(OSError):  # nobody drives a store whose locks cannot be opened
             return self.log.locks.is_held(byte_for(self.kind.name, self.name, name))
         return False
 
-    # The cache
-
-    def load_checkpoint(self) -> tuple[Position, bytes] | None:
-        with self.mutex:
-            saved = self._cache.load()
-            self._cache.reset(saved)
-            return (saved.position, saved.state) if saved else None
-
-    def save_checkpoint(self, at: Position, state: bytes) -> None:
-        cache = self._cache
-        with self.mutex, self._glance(), suppress(OSError, PerdureError):
-            reader = self._reader_at(at, self._open()[0])
-            if not self._writable or self.log.locks.holders.get(self._lock) is not self:
-                return
-            saved = cache.load()
-            if saved and saved.position.seq >= cache.saved_seq and reader.holds(saved.position):
-                if saved.position.seq > cache.saved_seq:
-                    cache.adopt(saved)
-            elif cache.saved_seq:  # what we built on is gone
-                cache.reset(None)
-            if cache.seq <= at.seq:
-                self._indexed(at, lambda: cache.save(at, state))
+    # Caches. They are written under the lock, so that nothing erased can come back.
 
     def find(self, at: Position, key: str) -> list[int]:
-        with self.mutex:
-            found: list[int] = self._indexed(at, lambda: self._cache.find(key))
-        return found if not found or found[-1] <= at.seq else [n for n in found if n <= at.seq]
+        with self.lock.mutex:
+            return self._cache.find(at, key)
 
-    def _indexed(self, at: Position, use: Callable[[], Any]) -> Any:
-        """Bring the index up to `at` and use it. Whatever is missing is read from the log."""
-        cache = self._cache
-        if cache.generation != at.generation:
-            cache.reset(None)
-        try:
-            self._index_up_to(at)
-            return use()
-        except BrokenCache:
-            saved, tried = cache.load(), cache.saved_seq
-            merged_since = saved is not None and tried < saved.position.seq <= at.seq
-            if (
-                saved
-                and merged_since
-                and self._reader_at(at, self._open()[0]).holds(saved.position)
-            ):
-                cache.adopt(saved)
-            else:
-                cache.reset(None)
-                with suppress(OSError):
-                    self.log.disk.clear_folder(cache.folder)
-            return self._indexed(at, use)
+    def load_checkpoint(self) -> tuple[Position, bytes] | None:
+        with self.lock.mutex:
+            return self._cache.restore()
 
-    def _index_up_to(self, at: Position) -> None:
-        seq, self._cache.generation = self._cache.seq, at.generation
-        keys: list[Key] = []
-        while seq < at.seq:
-            for line in self.page(at, seq + 1, SCAN_BYTES):
-                seq += 1
-                keys += ((key, seq) for key in self.kind.keys(lines.unpack(line)))
-        self._cache.add(keys, seq)
+    def save_checkpoint(self, at: Position, state: bytes) -> None:
+        with self.lock.glance() as is_locked, suppress(OSError, PerdureError):
+            if is_locked and self.holds(at):
+                self._cache.save(at, state)
+
+    def _tell_catalogue(self) -> None:
+        if not (self._written and self._reader):
+            return
+        at, header, fold, written_ns = self._written
+        with self.lock.glance(wait=False) as is_locked:
+            stat = os.stat(self.where)
+            is_ours = (stat.st_ino, stat.st_size) == (self._reader.inode, at.offset)
+            if is_locked and is_ours and stat.st_ctime_ns <= written_ns:
+                self._catalogue.note(Row(self.name, stamp_of(stat), summary_of(header, fold)))
+
+    def _forget(self) -> None:
+        self.log.disk.erase_folder(self._cache.folder)
+        self.log.disk.erase_folder(self.log.path("cache", "store"), keep_folder=True)
+        self._catalogue.forget(self.name)
 
     # Errors
 

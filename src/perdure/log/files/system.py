@@ -77,6 +77,9 @@ else:
         fd = os.open(path, os.O_RDONLY)
         try:
             os.fsync(fd)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EROFS):  # not every file system can
+                raise
         finally:
             os.close(fd)
 
