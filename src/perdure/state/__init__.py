@@ -1,3 +1,8 @@
-"""Shared state."""
+"""Shared state: one JSON document that many processes change safely."""
 
-__all__: list[str] = []
+from perdure.state.handle import State
+from perdure.state.snapshot import FrozenError, History, Snapshot
+from perdure.state.transaction import DataLossWarning
+from perdure.state.versions import Change, Difference
+
+__all__ = ["Change", "DataLossWarning", "Difference", "FrozenError", "History", "Snapshot", "State"]

@@ -1,0 +1,141 @@
+"""The right to write a state: a place in this process's queue, and then the log's lease."""
+
+import sys
+import threading
+from collections import deque
+from contextvars import ContextVar
+from math import inf
+from time import monotonic, sleep
+
+from perdure.errors import BusyError, ConflictError
+from perdure.log import Journal, Lease
+from perdure.state.fold import StateFold
+from perdure.waiting import Bell, Work, pause
+from perdure.waiting.threads import after_fork
+
+LEASE = "write"
+# A task started inside a transaction may be awaited there, which is nesting, or may outlive it.
+CHILD_PATIENCE_SECONDS = 1
+WATCH_SECONDS = 0.25
+
+_entered: ContextVar[tuple["Turn", ...]] = ContextVar("perdure_transactions", default=())
+
+
+class _Queues:
+    def __init__(self) -> None:
+        self.reset()
+        after_fork(self.reset)
+
+    def reset(self) -> None:
+        self.mutex = threading.Lock()
+        self.waiting: dict[str, deque[Turn]] = {}  # the first of each has its turn
+        self.is_watched = False
+
+    def watch(self) -> None:
+        """End the turns of callbacks that overstay, so that they cannot stall all writers."""
+        while True:
+            sleep(WATCH_SECONDS)
+            with self.mutex:
+                now = monotonic()
+                late = [queue[0] for queue in self.waiting.values() if queue[0].expires < now]
+                leases = [turn.step_aside() for turn in late]
+                is_idle = not self.waiting
+                self.is_watched = not is_idle
+            for lease in filter(None, leases):
+                lease.release()
+            if is_idle:
+                return
+
+
+_queues = _Queues()
+
+
+def _current_task() -> object:
+    asyncio = sys.modules.get("asyncio")
+    return asyncio and asyncio._get_running_loop() and asyncio.current_task()
+
+
+class Turn:
+    """Make it on the caller's own thread or task, where nesting can be seen."""
+
+    def __init__(self, journal: Journal[StateFold], timeout: float) -> None:
+        self._journal, self._where = journal, journal.stream.where
+        self._timeout = self._left = timeout
+        self._queue: deque[Turn] | None = None
+        self._bell: Bell | None = None
+        self._parent: Turn | None = None
+        self._task: object = None
+        self.lease: Lease | None = None
+        self.is_open, self.expires = False, inf
+        for outer in _entered.get():
+            if outer.is_open and outer._where == self._where:
+                if outer._task is None or outer._task is _current_task():
+                    raise self._nested()
+                self._parent, self._left = outer, min(timeout, CHILD_PATIENCE_SECONDS)
+
+    def enter(self, *, in_task: bool = False) -> None:
+        """Mark the current context as being inside this turn."""
+        self.is_open, self._task = True, _current_task() if in_task else None
+        _entered.set((*[outer for outer in _entered.get() if outer.is_open], self))
+
+    def take(self) -> Work[None]:
+        """Call `leave` afterwards, whatever happens."""
+        began = monotonic()
+        with _queues.mutex:
+            queue = self._queue = _queues.waiting.setdefault(self._where, deque())
+            bell = self._bell = Bell() if queue else None
+            queue.append(self)
+        if bell:
+            yield from pause(self._left, bell)
+        if queue[0] is self:
+            if self._parent:
+                self._left = self._timeout
+            self.lease = yield from self._journal.lease(LEASE, began + self._left - monotonic())
+        self._left -= monotonic() - began
+        if self.lease is None:
+            if self._parent and self._parent.is_open:
+                raise self._nested()
+            raise BusyError(
+                f"Other transactions kept {self._where} busy for {self._timeout:g} s, and nothing "
+                "was changed. Try again, allow a longer timeout, or make transactions shorter."
+            )
+
+    def limit(self, seconds: float) -> None:
+        with _queues.mutex:
+            self.expires = monotonic() + seconds
+            if not _queues.is_watched:
+                threading.Thread(target=_queues.watch, name="perdure-turns", daemon=True).start()
+                _queues.is_watched = True
+
+    def keep(self) -> bool:
+        """Lift the limit. False means that it had run out, and the turn must be taken again."""
+        with _queues.mutex:
+            self.expires = inf
+            return self.lease is not None
+
+    def leave(self) -> None:
+        """Harmless to repeat."""
+        self.is_open = False
+        if lease := self.lease:
+            lease.release()
+        with _queues.mutex:
+            self.step_aside()
+
+    def step_aside(self) -> Lease | None:
+        """With the queues locked. Returns the lease, for the caller to release."""
+        queue, lease = self._queue, self.lease
+        self._queue, self.lease, self.expires = None, None, inf
+        if queue is not None and queue is _queues.waiting.get(self._where):  # not so after a fork
+            was_first = queue[0] is self
+            queue.remove(self)
+            if not queue:
+                del _queues.waiting[self._where]
+            elif was_first and (bell := queue[0]._bell):
+                bell.ring()
+        return lease
+
+    def _nested(self) -> ConflictError:
+        return ConflictError(
+            f"A transaction on {self._where} is already open here, and a nested one would wait "
+            "for it forever. Pass the open draft to the code that needs it."
+        )
