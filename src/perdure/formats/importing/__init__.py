@@ -1,0 +1,21 @@
+"""Sessions that other programs wrote, and the runs recorded in them."""
+
+from perdure.formats.importing.files import (
+    FolderReport,
+    ImportReport,
+    Refusal,
+    aimport_file,
+    aimport_folder,
+    import_file,
+    import_folder,
+)
+
+__all__ = [
+    "FolderReport",
+    "ImportReport",
+    "Refusal",
+    "aimport_file",
+    "aimport_folder",
+    "import_file",
+    "import_folder",
+]

@@ -1,0 +1,1 @@
+"""Finding damage in a store, and saving all that can be saved."""
