@@ -61,10 +61,10 @@ def _admit_entry(entry: Record, fold: SessionFold, past: Past) -> None:
     if id in fold.promised:
         for record in fold.promised[id]:
             _require_match(record, entry)
-    elif past.find(keys.CANCELLED + id):
-        raise refuse(
-            "invalid_queue_cancellation", f"Entry {id!r} was cancelled while it was queued"
-        )
+    elif carrier := past.find(keys.PROVISIONED + id):  # cancelled, or left by a finished run
+        _require_match(carrier, entry)
+        if past.find(keys.CANCELLED + id):
+            raise refuse("invalid_queue_cancellation", f"Entry {id!r} was cancelled in its queue")
 
 
 def _admit_record(record: Record, fold: SessionFold, past: Past) -> None:
@@ -88,9 +88,10 @@ def _admit_record(record: Record, fold: SessionFold, past: Past) -> None:
 
 
 def _lane(name: str, fold: SessionFold) -> Lane:
-    if name not in fold.lanes:
-        raise refuse("references_missing_lane", f"There is no lane {name!r}")
-    return fold.lanes[name]
+    try:
+        return fold.lanes[name]
+    except KeyError:
+        raise refuse("references_missing_lane", f"There is no lane {name!r}") from None
 
 
 def _require_unused(id: str, past: Past) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from perdure.log import Record, lines
+from perdure.log import Record
 from perdure.plain import JsonObject, checked
-from perdure.session.branch import Node, SessionView, walk
+from perdure.session.branch import SessionView, entry_of, walk
 from perdure.session.messages import Entry, text_of
 from perdure.session.shapes import check_message
 
@@ -14,18 +14,13 @@ Projector: TypeAlias = Callable[[Entry], Any]
 Projectors: TypeAlias = Mapping[str, Projector]
 
 EDITABLE_ROLES = ("user", "assistant", "toolResult", "custom")
+_EMPTY_CONTENT: JsonObject = {"user": [], "assistant": [], "toolResult": [], "system": ""}
+_KEEP_NONE: JsonObject = {"retainedTail": []}
 
 
 class Item(NamedTuple):
     entry_id: str
     message: JsonObject
-
-
-def entry_of(node: Node, line: bytes) -> Record:
-    """Enough of an entry to make its messages."""
-    if node.type == "message":
-        return {"type": "message", "id": node.id, "message": node.message}
-    return lines.unpack(line)
 
 
 def select(view: SessionView, leaf: str | None, by: int) -> list[Record]:
@@ -51,7 +46,11 @@ def select(view: SessionView, leaf: str | None, by: int) -> list[Record]:
 
 
 def context(view: SessionView, leaf: str | None, by: int, projectors: Projectors) -> list[Item]:
-    entries = select(view, leaf, by)
+    return items_of(select(view, leaf, by), projectors)
+
+
+def items_of(entries: list[Record], projectors: Projectors) -> list[Item]:
+    """The messages of these entries, with the edits among them applied."""
     edits = {e["targetId"]: e.get("replacement") for e in entries if e["type"] == "context_edit"}
     items = []
     for entry in entries:
@@ -59,7 +58,7 @@ def context(view: SessionView, leaf: str | None, by: int, projectors: Projectors
         if id not in edits:
             items += [Item(id, message) for message in messages_of(entry, projectors)]
         elif (edit := edits[id]) is not None:
-            items += [Item(id, _edited(each, edit)) for each in messages_of(entry, projectors)]
+            items += [Item(id, edited(each, edit)) for each in messages_of(entry, projectors)]
     return items
 
 
@@ -70,13 +69,8 @@ def messages_of(entry: Record, projectors: Projectors) -> list[JsonObject]:
             role = message["role"]
             if role == "assistant" and message.get("stopReason") == "deferred":
                 return []
-            if message.get("content") is None and role in (
-                "user",
-                "assistant",
-                "toolResult",
-                "system",
-            ):
-                return [message | {"content": "" if role == "system" else []}]
+            if message.get("content") is None and role in _EMPTY_CONTENT:
+                return [message | {"content": _EMPTY_CONTENT[role]}]
             return [message]
         case "compaction":
             summary = _summary("compactionSummary", entry, "tokensBefore")
@@ -84,7 +78,7 @@ def messages_of(entry: Record, projectors: Projectors) -> list[JsonObject]:
             return [*system, summary, *(entry.get("retainedTail") or ())]
         case "branch_summary" if entry["summary"]:
             return [_summary("branchSummary", entry, "fromId")]
-        case "custom" if entry["customType"] in projectors:
+        case "custom" if entry["customType"] in projectors and not entry.get("erased"):
             made = checked(projectors[entry["customType"]](Entry(entry)), "projection")
             messages = [] if made is None else made if isinstance(made, list) else [made]
             for message in messages:
@@ -120,7 +114,7 @@ def compaction_of(items: list[Item], summary: str, keep_from: str | None) -> Jso
     entry["tokensBefore"] = sum(estimate_tokens(item.message) for item in items)
     if system := merged_system(item.message for item in items):
         entry["systemMessage"] = system
-    return entry | ({"firstKeptEntryId": keep_from} if keep_from else {"retainedTail": []})
+    return entry | ({"firstKeptEntryId": keep_from} if keep_from is not None else _KEEP_NONE)
 
 
 def estimate_tokens(message: JsonObject) -> int:
@@ -130,7 +124,9 @@ def estimate_tokens(message: JsonObject) -> int:
         return len(text_of(content)) // 4 + 4
     size = 0
     for block in content:
-        if block.get("type") == "image":
+        if not isinstance(block, dict):  # the content of an unknown role can be anything
+            size += len(str(block))
+        elif block.get("type") == "image":
             size += 6000
         else:
             size += len(str(block.get("text") or block.get("thinking") or block.get("arguments")))
@@ -145,7 +141,7 @@ def _is_system(entry: Record) -> bool:
     return bool(entry["type"] == "message" and entry["message"]["role"] == "system")
 
 
-def _edited(message: JsonObject, edit: JsonObject) -> JsonObject:
+def edited(message: JsonObject, edit: JsonObject) -> JsonObject:
     if message["role"] not in EDITABLE_ROLES:
         return message
     content = edit.get("content")

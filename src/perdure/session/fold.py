@@ -4,20 +4,24 @@ The fold looks nothing up. Where a line's meaning depends on older lines, `check
 them up when the line was written, and left the answer on it as `_landed` or `_settings`.
 """
 
-from typing import Self
+from typing import Any, Self, get_args
 
 import msgspec
+from msgspec.structs import replace
 
+from perdure import plain
 from perdure.errors import VersionError
 from perdure.log import Fold, Kind, Record, Summary
 from perdure.plain import JsonObject
 from perdure.session.keys import keys_of, targets_of
+from perdure.session.layered import Layered
 from perdure.session.messages import text_of
 from perdure.session.operation import Operation
 from perdure.session.shapes import ENTRIES, FACTS, RECORDS
 from perdure.session.totals import Usage
 
 DEFAULT_POLL_MS = 5000
+LAST_TIME = 2**53  # the format has no limit, but listings need one
 
 
 class Lane(msgspec.Struct):
@@ -34,13 +38,14 @@ class Lane(msgspec.Struct):
         return self.operations[-1] if self.operations else None
 
 
-class SessionFold(Fold, dict=True):
-    lanes: dict[str, Lane] = msgspec.field(default_factory=lambda: {"main": Lane()})
+class SessionFold(Fold):
+    lanes: Layered[Lane] = msgspec.field(default_factory=lambda: Layered({"main": Lane()}))
+    busy: list[str] = []  # the lanes that have an open operation
     seq: int = 0
     updated: int = 0
     name: str | None = None
     title: str | None = None  # the start of the first thing that a user said
-    labels: dict[str, str] = {}
+    labels: Layered[str] = msgspec.field(default_factory=Layered)
     message_count: int = 0
     entry_count: int = 0
     usage: Usage = Usage()
@@ -50,8 +55,16 @@ class SessionFold(Fold, dict=True):
 
     def copy(self) -> Self:
         other: Self = self.__copy__()  # type: ignore[attr-defined]
-        other.lanes, other.promised = self.lanes.copy(), self.promised.copy()
+        other.lanes, other.labels = self.lanes.copy(), self.labels.copy()
+        other.promised = self.promised.copy()
         return other
+
+    def dump(self) -> bytes:
+        return plain.encode(replace(self, lanes=self.lanes.whole(), labels=self.labels.whole()))
+
+    @classmethod
+    def load(cls, checkpoint: bytes) -> Self:
+        return msgspec.convert(plain.decode(checkpoint), cls, dec_hook=_layered)
 
     def apply(self, line: Record) -> None:
         kind, self.seq = line["kind"], line["seq"]
@@ -66,8 +79,8 @@ class SessionFold(Fold, dict=True):
         else:
             what = line.get("type") or line.get("fact") or ""
             raise VersionError(f"This perdure does not know the {kind} {what!r}.")
-        if (time := line.get("timestamp", 0)) > self.updated:
-            self.updated = time
+        if kind in ("entry", "record") and (time := line["timestamp"]) > self.updated:
+            self.updated = min(time, LAST_TIME)
 
     def _own(self, name: str) -> Lane:
         """A private copy of a lane, since published folds share theirs."""
@@ -85,9 +98,9 @@ class SessionFold(Fold, dict=True):
         if change := setting_of(entry):
             if change[0] not in self.changes:
                 self.changes = [*self.changes, change[0]]
-        for record in self.promised.pop(id, ()):
-            if record["lane"] != name:
-                self._land(self._own(record["lane"]), entry, is_own=False)
+        if id in self.promised:
+            for other in {record["lane"] for record in self.promised.pop(id)} - {name}:
+                self._land(self._own(other), entry, is_own=False)
         if name is not None:
             lane = self._own(name)
             lane.leaf, lane.leaf_by = id, entry["seq"]
@@ -99,11 +112,11 @@ class SessionFold(Fold, dict=True):
         self.message_count += 1
         if self.title is None and entry["message"]["role"] == "user":
             self.title = text_of(entry["message"].get("content"))[:120]
-        if (outcome := entry.get("outcome")) and isinstance(outcome, dict) and "call" in outcome:
+        if isinstance(outcome := entry.get("outcome"), dict) and "call" in outcome:
             self.unknown = {
                 call: key for call, key in self.unknown.items() if call != outcome["call"]
             }
-            if not outcome["known"]:
+            if outcome.get("known") is False:
                 self.unknown[outcome["call"]] = outcome["key"]
 
     def _land(self, lane: Lane, entry: Record, *, is_own: bool) -> None:
@@ -122,9 +135,13 @@ class SessionFold(Fold, dict=True):
             case "usage" | "usage_record":
                 self.usage = self.usage.plus(record["usage"])
             case "operation_started":
+                if not lane.operations:
+                    self.busy = [*self.busy, record["lane"]]
                 lane.operations = [*lane.operations, _started(record)]
             case "operation_finished":
                 lane.operations = [each for each in lane.operations if each.id != run_id]
+                if not lane.operations:
+                    self.busy = [name for name in self.busy if name != record["lane"]]
                 lane.last_finish = record
                 self._forget(record["runId"])
             case "queue_enqueued" if record["queue"] == "nextRun":
@@ -159,11 +176,7 @@ class SessionFold(Fold, dict=True):
     def _fact(self, fact: Record) -> None:
         if fact["fact"] == "name":
             self.name = fact.get("name")
-            return
-        # Copied by the first change of a commit, so that other commits pay nothing for labels.
-        if self.__dict__.get("own_labels") is not self.labels:
-            self.labels = self.__dict__["own_labels"] = self.labels.copy()
-        if fact.get("label") is None:
+        elif fact.get("label") is None:
             self.labels.pop(fact["targetId"], None)
         else:
             self.labels[fact["targetId"]] = fact["label"]
@@ -173,24 +186,23 @@ class SessionFold(Fold, dict=True):
             {
                 "kind": "record",
                 "type": "extension",
-                "id": f"torn-{now}-{self.seq}-{lane.operation.id}",
+                "id": f"torn-{now}-{self.seq}-{operation.id}",
                 "lane": name,
                 "timestamp": now,
-                "runId": lane.operation.id,
+                "runId": operation.id,
                 "name": "torn",
                 "data": {},
             }
-            for name, lane in self.lanes.items()
-            if lane.operation
+            for name, operation in self.open_operations().items()
         ]
 
     def open_operations(self) -> dict[str, Operation]:
-        return {name: lane.operations[-1] for name, lane in self.lanes.items() if lane.operations}
+        return {name: self.lanes[name].operations[-1] for name in self.busy}
 
     def due(self) -> int | None:
         due = None
-        for lane in self.lanes.values():
-            if lane.operations and (each := lane.operations[-1]).agent and not each.is_waiting():
+        for name in self.busy:
+            if (each := self.lanes[name].operations[-1]).agent and not each.is_waiting():
                 time = each.started_at
                 if each.deferred and not each.aborting:
                     time = self.updated + (each.deferred.get("pollAfterMs") or DEFAULT_POLL_MS)
@@ -216,7 +228,7 @@ class SessionFold(Fold, dict=True):
             "lanes": driven,
             "agents": {name: each.agent for name, each in operations.items() if each.agent},
         }
-        created, metadata = header["createdAt"], header.get("metadata") or {}
+        created, metadata = min(header["createdAt"], LAST_TIME), header.get("metadata") or {}
         updated = max(created, self.updated)
         return Summary(header["id"], status, created, updated, self.due(), metadata, details)
 
@@ -272,6 +284,12 @@ def _note(lane: Lane, record: Record) -> None:
         lane.in_doubt |= awaits_reply or operation.deferred is not None or "lost" in record["data"]
     elif name == "decision" and record["data"].get("settlesDoubt"):
         lane.in_doubt = False
+
+
+def _layered(annotation: Any, items: object) -> Layered[Any]:
+    if get_args(annotation) == (str,):
+        return Layered(msgspec.convert(items, dict[str, str]))
+    return Layered(msgspec.convert(items, dict[str, Lane]))
 
 
 def _without(items: dict[str, JsonObject], id: str) -> dict[str, JsonObject]:

@@ -25,6 +25,10 @@ def targets_of(record: Record) -> list[JsonObject]:
     return []
 
 
+def target_in(record: Record, id: str) -> JsonObject:
+    return next(target for target in targets_of(record) if target["id"] == id)
+
+
 def keys_of(line: Record) -> list[str]:
     kind = line["kind"]
     if kind == "entry":

@@ -13,6 +13,7 @@ Shape: TypeAlias = dict[str, tuple[type, ...]]
 TEXT, INT, OBJECT, LIST, BOOL = (str,), (int,), (dict,), (list,), (bool,)
 NUMBER = (int, float)
 OR_NULL = (NoneType,)
+_NAMES = {str: "text", int: "a number", dict: "an object", list: "a list", bool: "true or false"}
 
 ENTRIES: dict[str, Shape] = {
     "message": {"message": OBJECT, "terminate": BOOL + OR_NULL},
@@ -70,6 +71,15 @@ INTENTS: dict[str, Shape] = {
     },
 }
 
+# The `data` of the extension records that concern one call.
+_CALL: Shape = {"assistantEntryId": TEXT, "toolIndex": INT, "toolCallId": TEXT}
+EXTENSIONS: dict[str, Shape] = {
+    "held": _CALL | {"reason": TEXT},
+    "decision": _CALL | {"verdict": TEXT},
+    "rerun": _CALL,
+    "child": _CALL | {"waits": BOOL},
+}
+
 FACTS: dict[str, Shape] = {
     "name": {"name": TEXT + OR_NULL},
     "label": {"targetId": TEXT, "label": TEXT + OR_NULL},
@@ -80,9 +90,15 @@ _RECORD_LINE: Shape = {"id": TEXT, "lane": TEXT}
 _LANE_LINE: Shape = {"lane": TEXT, "leafId": TEXT + OR_NULL}
 _TOOL_CALL: Shape = {"id": TEXT, "name": TEXT, "arguments": OBJECT + OR_NULL}
 _TOOL_RESULT: Shape = {"toolCallId": TEXT}
-_TOKENS: Shape = dict.fromkeys(
-    ("input", "output", "cacheRead", "cacheWrite", "totalTokens"), NUMBER + OR_NULL
-) | {"cost": OBJECT + OR_NULL}
+_REPLY: Shape = {"stopReason": TEXT + OR_NULL}
+_HANDLE: Shape = {"pollAfterMs": NUMBER + OR_NULL}
+_SYSTEM: Shape = {
+    "sections": OBJECT + OR_NULL,
+    "toolsAdded": LIST + OR_NULL,
+    "toolsRemoved": LIST + OR_NULL,
+}
+_COUNTS = ("input", "output", "cacheRead", "cacheWrite", "totalTokens")
+_TOKENS: Shape = dict.fromkeys(_COUNTS, NUMBER + OR_NULL) | {"cost": OBJECT + OR_NULL}
 _ROLES_WITH_CONTENT = ("user", "assistant", "toolResult", "system", "custom")
 
 
@@ -97,7 +113,7 @@ def check_shape(line: Json) -> None:
     kind = line.get("kind")
     if kind == "entry":
         _fields(line, _ENTRY_LINE, "invalid_entry")
-        check_provisioned(line)
+        _check_payload(line, "invalid_entry")
     elif kind == "record":
         _check_record(line)
     elif kind == "lane":
@@ -114,6 +130,8 @@ def check_shape(line: Json) -> None:
         raise refuse("invalid_kind", "The line has no `kind`")
     if type(line.get("timestamp")) is not int or line["timestamp"] < 0:
         raise refuse("invalid_timestamp", "`timestamp` must be a whole number of at least 0")
+    if kind == "entry":
+        _check_custom_type(line)
 
 
 def check_seq(line: Record, expected: int) -> None:
@@ -126,13 +144,21 @@ def check_seq(line: Record, expected: int) -> None:
 
 def check_provisioned(entry: Json, code: str = "invalid_entry") -> None:
     """An entry's type, id and payload: all that it has before it lands."""
+    _check_payload(entry, code)
+    _check_custom_type(entry)
+
+
+def _check_custom_type(entry: JsonObject) -> None:
+    if entry["type"] == "custom" and not entry["customType"]:
+        raise refuse("invalid_custom_type", "`customType` must not be empty")
+
+
+def _check_payload(entry: Json, code: str) -> None:
     if type(entry) is not dict or type(entry.get("id")) is not str:
         raise refuse(code, "An entry needs an `id` that is text")
     entry_type = _tagged(entry, "type", ENTRIES, code)
     if entry_type == "message":
         check_message(entry["message"], code)
-    elif entry_type == "custom" and not entry["customType"]:
-        raise refuse("invalid_custom_type", "`customType` must not be empty")
     elif entry_type == "context_edit":
         if not entry["targetId"]:
             raise refuse(code, "`targetId` must not be empty")
@@ -142,10 +168,10 @@ def check_provisioned(entry: Json, code: str = "invalid_entry") -> None:
         if any(type(name) is not str for name in entry["activeToolNames"]):
             raise refuse(code, "Tool names must be text")
     elif entry_type == "compaction":
-        for message in filter(
-            None, [entry.get("systemMessage"), *(entry.get("retainedTail") or ())]
-        ):
+        for message in entry.get("retainedTail") or ():
             check_message(message, code)
+        if entry.get("systemMessage") is not None:
+            check_message(entry["systemMessage"], code)
 
 
 def check_message(message: Json, code: str = "invalid_entry") -> None:
@@ -155,14 +181,25 @@ def check_message(message: Json, code: str = "invalid_entry") -> None:
         _check_content(content, code)
     if role == "toolResult":
         _fields(message, _TOOL_RESULT, code)
+    elif role == "system":
+        _fields(message, _SYSTEM, code)
+        for tool in (*(message.get("toolsAdded") or ()), *(message.get("toolsRemoved") or ())):
+            if type(tool) is not dict or type(tool.get("name")) is not str:
+                raise refuse(code, "Each tool that a system message adds or removes needs a `name`")
+    elif role == "assistant" and "stopReason" in message:
+        _fields(message, _REPLY, code)
+        if type(message.get("deferred")) is dict:
+            _fields(message["deferred"], _HANDLE, code)
 
 
 def check_usage(usage: Json, code: str = "invalid_record") -> None:
     if type(usage) is not dict:
         raise refuse(code, "`usage` must be an object")
     _fields(usage, _TOKENS, code)
-    if usage.get("cost"):
-        _fields(usage["cost"], {"total": NUMBER + OR_NULL}, code)
+    _fields(cost := usage.get("cost") or {}, {"total": NUMBER + OR_NULL}, code)
+    for amount in (cost.get("total"), *map(usage.get, _COUNTS)):
+        if amount and abs(amount) > 2**63:  # or their sum could be more than a float holds
+            raise refuse(code, "`usage` has an amount beyond 2^63")
 
 
 def _check_content(content: Json, code: str) -> None:
@@ -187,6 +224,8 @@ def _check_record(record: Record) -> None:
         _one_of(record, "step", ("assistant", "compaction", "branch_summary"))
     elif record_type in ("usage", "usage_record"):
         check_usage(record["usage"])
+    elif record_type == "extension":
+        _fields(record["data"], EXTENSIONS.get(record["name"], {}), code)
     elif record_type == "operation_started":
         if _tagged(record["intent"], "kind", INTENTS, code) == "run":
             for target in record["intent"]["initialMessages"]:
@@ -216,4 +255,4 @@ def _fields(value: JsonObject, shape: Shape, code: str) -> None:
     for field, types in shape.items():
         if type(value.get(field)) not in types:
             found = "is missing" if field not in value else "has the wrong type"
-            raise refuse(code, f"`{field}` {found}: it must be {types[0].__name__}")
+            raise refuse(code, f"`{field}` {found}: it must be {_NAMES[types[0]]}")

@@ -17,7 +17,7 @@ class Writer:
     __slots__ = ("_fresh", "draft", "fold", "name", "now")
 
     def __init__(self, draft: Draft[SessionFold], lane: str) -> None:
-        if lane not in draft.fold.lanes:
+        if lane != "main" and lane not in draft.fold.lanes:
             find_lane(draft.view, lane)
         self.draft, self.fold, self.name, self.now = draft, draft.fold, lane, draft.now
         self._fresh: set[str] = set()  # ids that need no look-up, since nothing can have them
@@ -85,7 +85,7 @@ class Writer:
         id = provisioned["id"]
         earlier = self.find(keys.ID + id)
         if earlier is None and (carrier := self.find(keys.PROVISIONED + id)):
-            earlier = next(each for each in keys.targets_of(carrier) if each["id"] == id)
+            earlier = keys.target_in(carrier, id)
         if earlier and _timeless(earlier) != _timeless(provisioned):
             raise ConflictError(
                 f"Session {self.draft.view.stream.id!r} already has the id {id!r}, with other "
@@ -105,7 +105,8 @@ class Writer:
     def settings_at(self, entry_id: str) -> JsonObject:
         if entry_id == self.lane.leaf:
             return self.lane.settings
-        return settings_at(self.draft.view, entry_id)
+        view = self.draft.view
+        return settings_at(view, entry_id, view.fold.lanes.get(self.name))
 
 
 def _timeless(entry: Record) -> JsonObject:

@@ -10,11 +10,11 @@ import msgspec
 from perdure.errors import InvalidValueError, NotFoundError
 from perdure.ids import new_id
 from perdure.log import Log, Query, Summary
-from perdure.plain import JsonObject, checked
+from perdure.plain import JsonObject, to_plain
 from perdure.session.context import Projectors
 from perdure.session.fold import SESSIONS
 from perdure.session.handle import Session
-from perdure.session.handle.base import lease_name
+from perdure.session.handle.base import checked_count, checked_metadata, lease_name
 from perdure.waiting import twin
 
 STATUSES = ("idle", "running", "interrupted", "waiting", "failed", "damaged")
@@ -53,11 +53,18 @@ class Sessions:
 
         `metadata` and `cwd` are stored then, and never change. With `create=False` it must exist.
         """
-        journal, header = self.log.journal(SESSIONS, new_id() if id is None else id), {}
+        journal = self.log.journal(SESSIONS, new_id() if id is None else id)
+        header: JsonObject = {}
         if metadata is not None:
-            header["metadata"] = checked(dict(metadata), "metadata")
+            header["metadata"] = checked_metadata(metadata)
         if cwd is not None:
-            header["cwd"] = os.fspath(cwd)
+            _require(isinstance(cwd, str | os.PathLike), "cwd", "a path", cwd)
+            header["cwd"] = os.fsdecode(cwd)
+        if projectors is not None:
+            are_functions = isinstance(projectors, Mapping) and all(
+                map(callable, projectors.values())
+            )
+            _require(are_functions, "projectors", "a mapping of functions", projectors)
         if not create and journal.read().position is None:
             raise NotFoundError(f"There is no session {id!r} in {self.log.location}.")
         return Session(journal, header=header, projectors=projectors)
@@ -73,15 +80,17 @@ class Sessions:
         limit: int | None = None,
     ) -> list[SessionSummary]:
         """The most recently changed first. For the next page, pass the last one as `after`."""
-        if status not in (None, *STATUSES):
-            raise InvalidValueError(f"status must be one of {', '.join(STATUSES)}, not {status!r}.")
+        _require(status in (None, *STATUSES), "status", f"one of {', '.join(STATUSES)}", status)
+        _require(isinstance(prefix, str), "prefix", "text", prefix)
+        _require(isinstance(after, SessionSummary | None), "after", "a listed session", after)
+        limit = None if limit is None else checked_count(limit, "limit")
         # Only a lease tells these two apart, so storage cannot count them for us.
         is_open = status in ("running", "interrupted")
         query = Query(
             prefix=prefix,
             statuses=["running"] if is_open else [status] if status else [],
-            metadata=checked(dict(metadata or {}), "metadata"),
-            since=since,
+            metadata={} if metadata is None else checked_metadata(metadata),
+            since=checked_count(since, "since"),
             after=(after.updated, after.id) if after else None,
             limit=None if is_open else limit,
         )
@@ -99,7 +108,7 @@ class Sessions:
             status,
             summary.created,
             summary.updated,
-            summary.metadata,
+            to_plain(summary.metadata) if summary.metadata else {},  # the listing keeps its own
             get("name"),
             get("title"),
             get("messages", 0),
@@ -111,3 +120,8 @@ class Sessions:
 
     asession = twin(session)
     asessions = twin(sessions)
+
+
+def _require(is_right: bool, name: str, wanted: str, value: object) -> None:
+    if not is_right:
+        raise InvalidValueError(f"`{name}` must be {wanted}, not {value!r:.80}.")

@@ -1,9 +1,10 @@
 """What all of a session's methods stand on."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
+from perdure.errors import InvalidValueError
 from perdure.ids import checked_id, now_ms
 from perdure.log import Journal, Lease
 from perdure.plain import JsonObject, checked
@@ -27,7 +28,7 @@ class Handle:
     ) -> None:
         self.journal, self.id, self.lane_name = journal, journal.stream.id, lane
         self.projectors = projectors or {}
-        self._header: JsonObject = {"version": 4, "cwd": os.getcwd()} | (header or {})
+        self._header: JsonObject = {"version": 4, "cwd": _working_folder()} | (header or {})
 
     def lane(self, name: str) -> Self:
         """The same session, seen from another lane."""
@@ -59,18 +60,47 @@ def lease_name(lane: str) -> str:
     return f"lane:{lane}"
 
 
+def checked_metadata(metadata: object) -> JsonObject:
+    if not isinstance(metadata, Mapping):
+        raise InvalidValueError(f"`metadata` must be a mapping, not {metadata!r:.80}.")
+    copy: JsonObject = checked(metadata, "metadata")
+    return copy
+
+
+def checked_count(count: object, name: str) -> int:
+    if type(count) is not int or count < 0:
+        raise InvalidValueError(
+            f"`{name}` must be a whole number of at least 0, not {count!r:.80}."
+        )
+    return min(count, 2**53)
+
+
+def as_content(value: Any) -> str | list[JsonObject]:
+    """A private copy of text, a block, or a list of both."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    content = blocks(value if isinstance(value, list | tuple) else [value])
+    for block in content:
+        if type(block) is not dict or "role" in block:
+            raise InvalidValueError(
+                'Content is text, or blocks such as {"type": "text", "text": "Hi"}, not '
+                f"{block!r:.80}. To add several messages, use `extend`."
+            )
+    return content
+
+
 def as_message(value: Any) -> JsonObject:
     """A private copy of a message. Text, a block or a list of them is a user's message."""
-    if isinstance(value, str):
-        message: Any = {"role": "user", "content": value}
-    elif isinstance(value, Block | list | tuple):
-        message = {
-            "role": "user",
-            "content": blocks([value] if isinstance(value, Block) else value),
-        }
-    else:
-        message = value
-    copy: JsonObject = checked(message, "message")
+    if type(value) is not dict and isinstance(value, str | Block | list | tuple):
+        value = {"role": "user", "content": as_content(value)}
+    copy: JsonObject = checked(value, "message")
     if type(copy) is dict and "timestamp" not in copy:
         copy["timestamp"] = now_ms()
     return copy
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it was removed under this process
+        return ""

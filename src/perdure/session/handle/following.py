@@ -3,9 +3,10 @@
 from collections.abc import AsyncIterator, Iterator
 from time import monotonic
 
+from perdure.errors import InvalidValueError
 from perdure.log import lines
 from perdure.session.events import Event, event_of
-from perdure.session.handle.base import Handle
+from perdure.session.handle.base import Handle, checked_count
 from perdure.waiting import Bell, Work, block, pause, wait
 
 
@@ -29,6 +30,9 @@ class Following(Handle):
             after += len(events)
 
     def _events(self, after: int, timeout: float | None) -> Work[list[Event]]:
+        checked_count(after, "after")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise InvalidValueError(f"`timeout` must be seconds or None, not {timeout!r:.80}.")
         bell, deadline = Bell(), None if timeout is None else monotonic() + timeout
         stop = self.journal.watch(lambda _: bell.ring())
         try:
@@ -40,4 +44,4 @@ class Following(Handle):
                 bell.rung = False
         finally:
             stop()
-        return [event_of(lines.unpack(line)) for line in next(view.pages(max(0, after) + 1))]
+        return [event_of(lines.unpack(line)) for line in next(view.pages(after + 1))]

@@ -1,20 +1,22 @@
 """Reading a session. None of this ever writes to its log."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 import msgspec
 
 from perdure.errors import InvalidValueError, NotFoundError
+from perdure.ids import checked_id
 from perdure.log import Record, lines
 from perdure.plain import JsonObject, to_plain
 from perdure.session import keys
-from perdure.session.branch import find_entry, walk
+from perdure.session.branch import entries_of, find_entry, lines_of_type, places, read_at, walk
 from perdure.session.context import context
-from perdure.session.handle.base import Handle
+from perdure.session.handle.base import Handle, checked_count
 from perdure.session.messages import Entry, Fields, Message
 from perdure.session.reducer import DEFAULTS, reduce
+from perdure.session.shapes import ENTRIES
 from perdure.session.totals import Usage
 from perdure.waiting import twin
 
@@ -48,7 +50,7 @@ class Reading(Handle):
         view, lane = self._read()
         nodes = walk(view, lane.leaf, lane.leaf_by)
         found = (node.message for node, _ in nodes if node.type == "message")
-        messages = list(map(Message, islice(found, _count(last))))
+        messages = list(map(Message, islice(found, _count(last, "last"))))
         messages.reverse()
         return messages
 
@@ -72,8 +74,8 @@ class Reading(Handle):
             header.get("parentSessionId"),
             header.get("createdAt"),
             view.seq,
-            {name: each.leaf for name, each in fold.lanes.items()},
-            dict(fold.labels),
+            {name: each.leaf for name, each in fold.lanes.whole().items()},
+            fold.labels.whole(),
             to_plain(DEFAULTS | lane.settings),
         )
 
@@ -94,11 +96,21 @@ class Reading(Handle):
         The walk ends after the entry with the id `until` or the type `until_type`, or at `limit`.
         """
         view, lane = self._read()
-        nodes = walk(view, lane.leaf, lane.leaf_by) if leaf is None else walk(view, leaf)
+        if until is not None:
+            find_entry(view, until)
+        if until_type not in (None, *ENTRIES):
+            raise InvalidValueError(
+                f"`until_type` must be one of {', '.join(ENTRIES)}, not {until_type!r:.80}."
+            )
+        end = (lane.leaf, lane.leaf_by) if leaf is None else (leaf, 0)
+        if newest_first:
+            found: Iterator[Record] = (lines.unpack(line) for _, line in walk(view, *end))
+        else:
+            found = read_at(view, places(view, *end))
         entries = []
-        for node, line in islice(nodes if newest_first else reversed(list(nodes)), _count(limit)):
-            entries.append(Entry(lines.unpack(line)))
-            if node.id == until or node.type == until_type:
+        for entry in islice(found, _count(limit, "limit")):
+            entries.append(Entry(entry))
+            if entry["id"] == until or entry["type"] == until_type:
                 return entries
         if until is not None and len(entries) != limit:
             raise NotFoundError(f"Entry {until!r} is not on this branch.", code="entry_not_found")
@@ -106,7 +118,7 @@ class Reading(Handle):
 
     def entries(self) -> list[Entry]:
         """Every entry of every branch, in the order written. Parents come before children."""
-        return [Entry(line) for line in self.journal.read().records() if line["kind"] == "entry"]
+        return list(map(Entry, entries_of(self.journal.read())))
 
     def tree(self) -> dict[str | None, list[Entry]]:
         """The children of each entry, by its id. The roots are under None."""
@@ -124,7 +136,7 @@ class Reading(Handle):
             return [
                 Fields(r) for r in view.records() if r["kind"] == "record" and r["lane"] == lane
             ]
-        started = view.find(keys.ID + operation)
+        started = view.find(keys.ID + checked_id(operation, "operation's id"))
         if started is None or started["type"] != "operation_started":
             raise NotFoundError(f"Session {self.id!r} has no operation {operation!r}.")
         return [Fields(record) for record in _records_of(operation, view.records(started["seq"]))]
@@ -133,12 +145,11 @@ class Reading(Handle):
         view = self.journal.read()
         by_model: dict[str, Usage] = defaultdict(Usage)
         unnamed: dict[str, list[JsonObject]] = defaultdict(list)  # usage that its entry will name
-        for line in view.records():
-            if line["kind"] == "record" and line["type"] in ("usage", "usage_record"):
-                if model := _model_of(line):
-                    by_model[model] = by_model[model].plus(line["usage"])
-                else:
-                    unnamed[line.get("entryId") or ""].append(line["usage"])
+        for line in lines_of_type(view, "usage", "usage_record"):
+            if model := _model_of(line):
+                by_model[model] = by_model[model].plus(line["usage"])
+            else:
+                unnamed[line.get("entryId") or ""].append(line["usage"])
         for entry_id, usages in unnamed.items():
             entry = view.find(keys.ID + entry_id) or {}
             model = (entry.get("type") == "message" and _model_of(entry["message"])) or "unknown"
@@ -150,7 +161,9 @@ class Reading(Handle):
 
     def reduction(self, defaults: JsonObject = DEFAULTS) -> JsonObject:
         """The lane's whole state, as the session format's reducer defines it."""
-        return reduce(self._read()[0].fold, self.lane_name, defaults)
+        if not isinstance(defaults, Mapping):
+            raise InvalidValueError(f"`defaults` must be a mapping, not {defaults!r:.80}.")
+        return reduce(self._read()[0].fold, self.lane_name, dict(defaults))
 
     amessages = twin(messages)
     acontext = twin(context)
@@ -164,10 +177,8 @@ class Reading(Handle):
     areduction = twin(reduction)
 
 
-def _count(count: int | None) -> int | None:
-    if count is not None and (not isinstance(count, int) or count < 0):
-        raise InvalidValueError(f"A count must be a whole number of at least 0, not {count!r}.")
-    return count
+def _count(count: int | None, name: str) -> int | None:
+    return None if count is None else checked_count(count, name)
 
 
 def _model_of(fields: JsonObject) -> str | None:
