@@ -224,7 +224,8 @@ def test_listing_filters_orders_and_pages(log, opened):
     assert listed(metadata={"team": "a"}, limit=2) == [10, 8]
     assert listed(metadata={"team": "a", "size": 0}, limit=1) == [6]
     assert listed(metadata={"inner": {"team": "a"}}, limit=1) == [11]
-    assert listed(metadata={"absent": None}) == listed(limit=0) == []
+    assert listed(metadata={"absent": None}) == listed(metadata={"size": True}) == []
+    assert listed(limit=0) == []
     view = log.journal(NOTES, "s11").read()
     assert other.summaries(NOTES, Query(limit=1)) == [view.fold.summary(view.header)]
 
@@ -299,7 +300,8 @@ def test_closing_ends_leases_and_the_log_opens_again(log, opened):
 def test_a_lease_ends_with_its_process(log, location):
     script = (
         "import sys, perdure; from tests.support.notes import NOTES;"
-        "print(perdure.open(sys.argv[1]).log.stream(NOTES, 'a').lease('drive'), flush=True); input()"
+        "log = perdure.open(sys.argv[1]).log;"
+        "print(log.stream(NOTES, 'a').lease('drive'), flush=True); input()"
     )
     stream, pipe = log.stream(NOTES, "a"), subprocess.PIPE
     with subprocess.Popen(

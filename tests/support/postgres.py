@@ -24,6 +24,7 @@ HOST = "127.0.0.1"
 # Neither program runs as root.
 _AS_USER = {"user": "nobody", "extra_groups": []} if os.geteuid() == 0 else {}
 _schemas = count(1)
+_SYNC, _READY = b"S\0\0\0\4", b"Z\0\0\0\5I"  # the messages that end a call and its answer
 
 
 class NotInstalled(Exception):
@@ -55,10 +56,13 @@ class Endpoint:
         settings = {"schema": f"store_{next(_schemas)}"} | settings
         return self.url + "?" + "&".join(f"perdure_{k}={v}" for k, v in settings.items())
 
+    def connect(self):
+        return psycopg.connect(self.url, autocommit=True, connect_timeout=5)
+
     def sql(self, statement, *arguments):
-        with psycopg.connect(self.url, autocommit=True, connect_timeout=5) as connection:
+        with self.connect() as connection:
             cursor = connection.execute(statement, arguments or None)
-            return cursor.fetchall() if cursor.description else None
+            return None if cursor.description is None else cursor.fetchall()
 
 
 class Server(Endpoint):
@@ -197,12 +201,14 @@ class Proxy(Endpoint):
                 if source is server:
                     client.sendall(data)
                 elif self._plan and self._plan[0] in data:
-                    return self._interrupt(server, data)
+                    return self._interrupt(client, server, data)
                 else:
                     self.requests.append(data[:200])
                     server.sendall(data)
 
-    def _interrupt(self, server, data):
+    def _interrupt(self, client, server, data):
+        while not data.endswith(_SYNC):
+            data += _receive(client)
         (_, when, then), self._plan = self._plan, None
         self.cuts += 1
         if when == "late":
@@ -216,7 +222,11 @@ class Proxy(Endpoint):
 
 def _await_answer(server):
     answer = b""
-    while not answer.endswith(b"Z\0\0\0\5I"):  # ReadyForQuery, outside a transaction
-        if not (data := server.recv(1 << 20)):
-            raise ConnectionError("the server hung up")
-        answer += data
+    while not answer.endswith(_READY):
+        answer += _receive(server)
+
+
+def _receive(peer):
+    if data := peer.recv(1 << 20):
+        return data
+    raise ConnectionError("the peer hung up")

@@ -109,7 +109,7 @@ class Database:
                 self._pool = ConnectionPool(
                     kwargs=self._options, min_size=1, max_size=size, num_workers=1, open=True
                 )
-                self._closer = weakref.finalize(self, self._pool.close, 1)
+                self._closer = weakref.finalize(self, self._pool.close)
                 self._is_installed = False  # it may have been upgraded or restored meanwhile
             return self._pool
 
@@ -118,7 +118,7 @@ class Database:
             if self._pool is pool:
                 self._pool = None
                 self._closer.detach()
-        pool.close(0)
+        pool.close()
 
     def close(self) -> None:
         if pool := self._pool:

@@ -7,6 +7,7 @@ from psycopg.pq.abc import PGresult
 
 from perdure import plain
 from perdure.log.contract import Kind, Position, Query, Stream, Summary
+from perdure.log.files.catalogue import select
 from perdure.log.log import Log
 from perdure.log.postgres.address import Address
 from perdure.log.postgres.database import Database
@@ -29,10 +30,9 @@ class PostgresLog(Log):
 
     def summaries(self, kind: Kind[Any], query: Query) -> list[Summary]:
         """The server narrows by metadata as far as bytes can tell, and the rest is done here."""
-        wanted = query.metadata.items()
         fragments = [
             plain.encode({key: value})[1:-1]
-            for key, value in wanted
+            for key, value in query.metadata.items()
             if isinstance(value, str) and (key + value).isascii() and (key + value).isprintable()
         ]
         filters = (
@@ -45,7 +45,7 @@ class PostgresLog(Log):
         while len(found) < limit:
             start = (after[0], utf8(after[1])) if after else (None, None)
             page = _summaries(self._database.read("summaries", *filters, *start, size))
-            found += (summary for summary in page if wanted <= summary.metadata.items())
+            found += select(page, Query(metadata=query.metadata))
             if len(page) < size:
                 break
             after, size = (page[-1].updated, page[-1].id), 8 * size

@@ -31,7 +31,8 @@ _TAKEN = (
 
 def is_installed(connection: Connection[Any], name: str, where: str) -> bool:
     table = f'"{name}".version'
-    if execute(connection, b"select to_regclass($1)", [table]).get_value(0, 0) is None:
+    ours = b"select from pg_attribute where attrelid = to_regclass($1) and attname = 'perdure'"
+    if not execute(connection, ours, [table]).ntuples:
         return False
     found = execute(connection, f"select max(perdure) from {table}".encode(), None)
     if int(found.get_value(0, 0) or 0) > VERSION:

@@ -13,6 +13,7 @@ from perdure import plain
 from perdure.errors import BusyError, InvalidValueError, StorageError
 from perdure.log import lines
 from perdure.log.contract import Commit, Key, Kind, Lease, Moved, Position, Stream
+from perdure.log.files.catalogue import summary_of
 from perdure.log.postgres.database import Database
 from perdure.log.postgres.leases import Leases, PostgresLease
 from perdure.log.postgres.wire import bigint_array, bytea_array, column, new_token, ref_for, utf8
@@ -104,10 +105,8 @@ class PostgresStream(Stream):
         return page
 
     def _checked(self, page: list[bytes], first: int) -> list[bytes]:
-        if page and lines.are_intact(page):
-            ends = lines.frame_of(page[0]), lines.frame_of(page[-1])
-            if [end and end.seq for end in ends] == [first, first + len(page) - 1]:
-                return page
+        if page and lines.are_intact(page) and lines.are_numbered(page, first):
+            return page
         seq = first
         for line in page:
             frame = lines.frame_of(line)
@@ -283,8 +282,8 @@ def _rows(token: int, packed: Sequence[bytes], keys: Sequence[Key]) -> tuple[Any
 
 
 def _ending(checksum: str, commit: Commit) -> tuple[Any, ...]:
-    summary, due = commit.fold.summary(commit.header), commit.fold.due()
-    due = None if due is None else max(0, min(int(due), END))
+    summary = summary_of(commit.header, commit.fold)
+    due = None if summary.due is None else max(0, min(int(summary.due), END))
     return checksum, summary.status, int(summary.updated), due, plain.encode(summary)
 
 

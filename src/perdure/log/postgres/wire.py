@@ -62,7 +62,7 @@ def execute(connection: Connection[Any], sql: bytes, arguments: Sequence[Any] | 
         values = [_ENCODERS[type(argument)](argument) for argument in arguments]
         pgconn.send_query_params(sql, values, None, [1] * len(values), 1)
     # An error in the commit comes after the rows.
-    results = connection.wait(generators.execute(pgconn))
+    results: list[PGresult] = connection.wait(generators.execute(pgconn))
     for result in results:
         if result.status == ExecStatus.FATAL_ERROR:
             raise errors.error_from_result(result)
