@@ -225,7 +225,7 @@ def test_a_file_that_cannot_be_a_log_is_refused_with_the_cause(log, save, cause)
     ("change", "advice"),
     [
         (lambda data: b'{"type":"session","version":3}\n{"type":"mess', "perdure import"),
-        (lambda data: data.replace(b'"format":1', b'"format":20'), "Upgrade"),
+        (lambda data: data.replace(b'"format":1', b'"format":200'), "Upgrade"),
         (lambda data: data + lines.pack({"kind": "new", "seq": 11}, 11, 11, True), "line 12"),
     ],
 )

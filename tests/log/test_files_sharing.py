@@ -142,7 +142,8 @@ def test_a_frozen_writer_stops_writers_but_not_readers(log, monkeypatch):
     monkeypatch.setattr(turn, "WRITER_PATIENCE_SECONDS", 0.01)
     add(log, "a")
     with log.stream(NOTES, "a").turn():
-        assert texts(other := reopened(log)) == ["a"]
+        other = reopened(log)
+        assert texts(other) == ["a"]
         with pytest.raises(BusyError, match="frozen"):
             add(other, "b")
     add(other, "b")

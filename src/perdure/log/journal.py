@@ -36,7 +36,7 @@ class Draft(Generic[F]):
     def __init__(self, view: View[F]) -> None:
         self.view = view
         self.fold = view.fold.copy()
-        self.seq = view.seq
+        self.seq = view.position.seq if view.position else 0
         self.now = now_ms()
         self.records: list[Record] = []
         self.keys: list[Key] = []

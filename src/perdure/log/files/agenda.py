@@ -6,6 +6,7 @@ synced and can be deleted, so a full listing restores them: once in each process
 token beside them changes, and now and then for files that people put there.
 """
 
+import errno
 import os
 from contextlib import suppress
 from operator import attrgetter
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from perdure.log.files.log import FileLog
 
 TOKEN = ".token"
+PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE)
 SWEEP_SECONDS = 60
 SWEEP_SHARE = 0.002  # of the time, at most, goes to repeating the full listing
 
@@ -42,10 +44,13 @@ class Agenda:
         return sorted(found, key=attrgetter("due", "id"))
 
     def mark(self, name: str) -> bool:
+        """False if the cache is gone or closed to us. Workers then list everything."""
         try:
             os.close(self._log.disk.open_cache(self._folder + name))
-        except OSError:
-            self.unmark(TOKEN)  # so that nobody relies on the marks
+        except OSError as error:
+            if error.errno in PASSING:  # a worker could write the token again, and miss this
+                raise
+            self.unmark(TOKEN)
             return False
         return True
 
@@ -81,13 +86,15 @@ class Agenda:
     def _sweep(self) -> list[Row]:
         if not self._log.exists():
             return []
-        began, token = monotonic(), None
+        began, token, self._token = monotonic(), None, None
         with suppress(OSError):
             if self.mark(TOKEN) and not self._read_token():
                 self._log.disk.write_file(self._folder + TOKEN, [os.urandom(8)], sync=False)
             token = self._read_token() or None
         rows = [row for row in self._catalogue.rows() if row.summary.due is not None]
-        self._token = token if all(self.mark(row.name) for row in rows) else None
+        with suppress(OSError):
+            if all(self.mark(row.name) for row in rows):
+                self._token = token
         self._next_sweep = monotonic() + max(SWEEP_SECONDS, (monotonic() - began) / SWEEP_SHARE)
         return rows
 

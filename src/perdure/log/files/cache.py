@@ -66,6 +66,9 @@ class Cache:
     def appended(self, at: Position, keys: Sequence[Key], last: int) -> None:
         if self._seq != at.seq or self._generation != at.generation:
             self.doubt_beyond(at)
+        elif len(keys) == 1:  # the usual commit
+            insort(self._recent, _hashed(keys[0][0]) | keys[0][1])
+            self._seq = last
         else:
             self._add([_hashed(key) | seq for key, seq in keys], last)
 

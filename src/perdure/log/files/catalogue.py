@@ -51,8 +51,10 @@ class Catalogue:
             rows = [row for name in names if (row := self.row(name, known.get(name)))]
             # What failed is read again next time: the cause may be this process or this version.
             sound = {row.name: row for row in rows if row.summary.status != "damaged"}
-            if sound != known or shard.line_count > 2 * len(known):
+            if not shard.is_tidy or not known.keys() <= sound.keys():
                 shard.write(sound.values())
+            elif fresh := [row for name, row in sound.items() if row is not known.get(name)]:
+                shard.add(fresh)
         return rows
 
     def row(self, name: str, known: Row | None) -> Row | None:
@@ -82,12 +84,12 @@ class Catalogue:
     def note(self, row: Row) -> None:
         """A writer's own summary, which spares the next listing a read. Hold the stream's lock."""
         with Shard(self._log.disk, self._path(_shard_of(row.name))) as shard:
-            shard.add(row)
+            shard.add([row])
 
     def forget(self, name: str) -> None:
         """Durably remove what is cached of this stream. Hold the stream's lock."""
         disk, locks, path = self._log.disk, self._log.locks, self._path(_shard_of(name))
-        if not os.path.isfile(path):
+        if not os.path.isdir(self._folder):
             return
         byte, holder = byte_for(self._kind.name), object()
         try:
@@ -97,8 +99,8 @@ class Catalogue:
                 rows = old.read()
             with suppress(FileNotFoundError):
                 disk.remove(path)
-                disk.sync_folder(self._folder)
-            if is_alone:
+            disk.sync_folder(self._folder)
+            if is_alone and rows.keys() - {name}:
                 with Shard(disk, path) as new:
                     new.write(row for row in rows.values() if row.name != name)
         finally:
@@ -117,7 +119,6 @@ def summary_of(header: JsonObject, fold: Fold) -> Summary:
 
 
 def select(summaries: Iterable[Summary], query: Query) -> list[Summary]:
-    order = attrgetter("updated", "id")
     if query.prefix:
         summaries = (each for each in summaries if each.id.startswith(query.prefix))
     if query.statuses:
@@ -126,10 +127,11 @@ def select(summaries: Iterable[Summary], query: Query) -> list[Summary]:
         summaries = (each for each in summaries if each.updated >= query.since)
     if query.after:
         after = tuple(query.after)
-        summaries = (each for each in summaries if order(each) < after)
+        summaries = (each for each in summaries if (each.updated, each.id) < after)
     if query.metadata:
         summaries = (each for each in summaries if _has(each.metadata, query.metadata))
-    return sorted(summaries, key=order, reverse=True)[: query.limit]
+    by_id = sorted(summaries, key=attrgetter("id"), reverse=True)  # two sorts beat one of pairs
+    return sorted(by_id, key=attrgetter("updated"), reverse=True)[: query.limit]
 
 
 def _has(metadata: JsonObject, wanted: JsonObject) -> bool:

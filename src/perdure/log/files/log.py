@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 from perdure.errors import StorageError
@@ -119,9 +120,9 @@ class FileLog(Log):
         with self._open_mutex:
             self._open[stream] = None
             excess = len(self._open) - OPEN_FILES
-            others = list(self._open)[:-1] if excess > 0 else []
+            others = list(islice(self._open, excess + 16)) if excess > 0 else []
         for other in others:
-            if other.lock.mutex.acquire(blocking=False):  # waiting could deadlock
+            if other is not stream and other.lock.mutex.acquire(blocking=False):  # or deadlock
                 try:
                     other.close()
                 finally:

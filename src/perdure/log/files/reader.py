@@ -123,6 +123,9 @@ class Reader:
         raw = self.backwards(at.offset, 0)[-1]
         return raw[-1:] if tidy(raw)[-19:-3] == at.checksum.encode() else None
 
+    def first_byte(self, offset: int) -> bytes:
+        return pread(self.fd, 1, offset)
+
     def last_commit(self, at: Position) -> int:
         """The number of the first line of the commit that ends at `at`."""
         start = max(0, at.offset - PROBE_BYTES)
@@ -208,6 +211,7 @@ class Reader:
 
     def first_damage(self, at: Position) -> DamagedError:
         """Something before `at` is wrong. Read from the top to say exactly what."""
+        lines.read_header(self.header(at.offset)[0], self.where)
         offset = seq = 0
         for raw in self.raw_lines(0, at.offset):
             if line := tidy(raw):

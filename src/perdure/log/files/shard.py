@@ -45,7 +45,7 @@ class Shard:
     def __init__(self, disk: Disk, path: str) -> None:
         self._disk, self._path = disk, path
         self._fd: int | None = None
-        self.line_count = 0
+        self.is_tidy = True  # when last read, no line was bad and most were current
 
     def __enter__(self) -> Self:
         try:
@@ -65,17 +65,20 @@ class Shard:
             with suppress(OSError):
                 data = pread(self._fd, os.fstat(self._fd).st_size, 0)
         found = BytesIO(data).readlines()
-        self.line_count = len(found)
         if lines.are_intact(found):
             with suppress(ValueError):  # also for a lone surrogate, which `plain` can read
-                return {row.name: row for row in _decode_rows(data)}
-        rows = {}
+                return self._latest(_decode_rows(data), len(found))
+        rows = []
         for line in found:
             if lines.are_intact([line]):
                 with suppress(ValueError):
-                    row = msgspec.convert(plain.decode(line), Row)
-                    rows[row.name] = row
-        return rows
+                    rows.append(msgspec.convert(plain.decode(line), Row))
+        return self._latest(rows, len(found))
+
+    def _latest(self, rows: list[Row], line_count: int) -> dict[str, Row]:
+        latest = {row.name: row for row in rows}
+        self.is_tidy = len(rows) == line_count <= 2 * len(latest)
+        return latest
 
     def write(self, rows: Iterable[Row]) -> None:
         if self._fd is not None:
@@ -84,13 +87,13 @@ class Shard:
                 self._disk.write(self._fd, data, 0)
                 self._disk.truncate(self._fd, len(data))
 
-    def add(self, row: Row) -> None:
+    def add(self, rows: Iterable[Row]) -> None:
         if self._fd is not None:
             with suppress(OSError, ValueError):
-                size, line = os.fstat(self._fd).st_size, row.line()
-                self._disk.write(self._fd, line, size)
-                has_doubled = (size + len(line)).bit_length() > size.bit_length()
+                size, data = os.fstat(self._fd).st_size, b"".join(map(Row.line, rows))
+                self._disk.write(self._fd, data, size)
+                has_doubled = (size + len(data)).bit_length() > size.bit_length()
                 if has_doubled and size > UNTIDY_BYTES:
-                    rows = self.read()
-                    if 3 * len(rows) < self.line_count:
-                        self.write(rows.values())
+                    latest = self.read()
+                    if not self.is_tidy:
+                        self.write(latest.values())

@@ -143,43 +143,56 @@ class FileStream(Stream):
     # Writing
 
     def append(self, at: Position, commit: Commit, lease: Lease | None) -> Position:
-        with self.lock.mutex:
+        lock = self.lock
+        with lock.mutex:
             try:
                 try:  # `turn`, spelled out because this is the hottest path
                     if not self.log.locks.are_open():
                         self.log.prepare(self.kind)
-                    self.lock.take()
+                    lock.take()
                     return self._append(at, commit, lease)
                 finally:
-                    self.lock.let_go()
+                    lock.let_go()
             except BaseException as error:
-                self.lock.let_go()  # Ctrl-C may have struck inside `finally`
+                lock.let_go()  # Ctrl-C may have struck inside `finally`
                 if isinstance(error, OSError):
                     raise self._failure("write", error) from error
                 raise
 
     def _append(self, at: Position, commit: Commit, lease: Lease | None) -> Position:
+        known = self._reader
         reader, size = self._open()
-        if reader is None or not self.lock.is_ours():
+        if reader is None or (reader is not known and not self.lock.is_ours()):
             raise Moved(f"{self.where} has changed.")
         if lease:
             self._check(lease)
-        packed = list(commit.lines)
+        packed, is_due = [*commit.lines], commit.fold.due() is not None
         data = self._writer.make_way(reader, at, size) + b"".join(packed)
-        is_due = commit.fold.due() is not None
-        is_marked = is_due and (self._marked is at or self._agenda.mark(self.name))
+        if is_due and self._marked is not at:
+            self._agenda.mark(self.name)
         self._writer.append(reader, at, data)
-        end = Position(
-            at.generation, at.seq + len(packed), lines.checksum_of(data), at.offset + len(data)
-        )
-        if self._marked and not is_due:
-            self._agenda.unmark(self.name)
-        self._marked = end if is_marked else None
+        seq = at.seq + len(packed)
+        end = Position(at.generation, seq, lines.checksum_of(data), at.offset + len(data))
+        if is_due or self._marked:
+            self._follow_due(at, end, is_due)
         self._written = end, commit.header, commit.fold, time_ns()
-        self._cache.appended(at, commit.keys, end.seq)
+        self._cache.appended(at, commit.keys, seq)
         return end
 
+    def _follow_due(self, before: Position | None, end: Position, is_due: bool) -> None:
+        """After a commit. A new mark is made twice: the cache may have been deleted between."""
+        was_marked, self._marked = before is not None and self._marked is before, None
+        if not is_due:
+            self._agenda.unmark(self.name)
+        elif was_marked:
+            self._marked = end
+        else:
+            with suppress(OSError):
+                self._marked = end if self._agenda.mark(self.name) else None
+
     def create(self, commit: Commit, lease: Lease | None) -> Position:
+        with self.lock.mutex:
+            self._drop()  # if a file is open, it may be one whose folder has gone
         with self.turn(), self._reporting("create"):
             if lease:
                 self._check(lease)
@@ -204,11 +217,13 @@ class FileStream(Stream):
         with self._writer.staged(commit.lines) as (last, size):
             if not is_new:
                 self._retire(keep)
-            is_marked = commit.fold.due() is not None and self._agenda.mark(self.name)
+            if is_due := commit.fold.due() is not None:
+                self._agenda.mark(self.name)
             self._writer.publish(is_new=is_new)
         end = Position(commit.header["perdure"]["generation"], last.seq, last.checksum, size)
         self._cache.created(end, commit.keys)
-        self._marked = end if is_marked else None
+        if is_due:
+            self._follow_due(None, end, is_due)
         with suppress(OSError):  # the stream is there, whatever happens now
             if reader := self._open()[0]:
                 self._inode_seen = reader.inode
@@ -233,7 +248,8 @@ class FileStream(Stream):
     def turn(self) -> AbstractContextManager[object]:
         def take() -> bool:
             try:
-                self.log.prepare(self.kind)
+                if not (self._reader and self.log.locks.are_open()):
+                    self.log.prepare(self.kind)
                 return self.lock.take()
             except OSError as error:
                 raise self._failure("write", error) from error

@@ -4,6 +4,7 @@ import errno
 import os
 import struct
 import sys
+from functools import lru_cache
 
 if sys.platform == "win32":
     import msvcrt
@@ -52,6 +53,7 @@ else:
     if sys.platform == "darwin":
         _SET, _GET, _LAYOUT, _TYPE_FIELD = 90, 92, struct.Struct("qqihh"), 3
 
+        @lru_cache(1024)
         def _request(lock_type: int, byte: int) -> bytes:
             return _LAYOUT.pack(byte, 1, 0, lock_type, os.SEEK_SET)
 
@@ -67,6 +69,7 @@ else:
         _SET, _GET = fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK
         _LAYOUT, _TYPE_FIELD = struct.Struct("hhqqi0q"), 0
 
+        @lru_cache(1024)
         def _request(lock_type: int, byte: int) -> bytes:
             return _LAYOUT.pack(lock_type, os.SEEK_SET, byte, 1, 0)
 

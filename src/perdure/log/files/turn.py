@@ -50,13 +50,15 @@ class Turn:
     @contextmanager
     def kept(self, take: Callable[[], bool]) -> Iterator[bool]:
         with self.mutex:
-            was_kept = self._is_kept
+            if self._is_kept:
+                yield True
+                return
             try:
                 try:
-                    self._is_kept = was_kept or take()
+                    self._is_kept = take()
                     yield self._is_kept
                 finally:
-                    self._is_kept = was_kept
+                    self._is_kept = False
                     self.let_go()
             except BaseException:  # Ctrl-C may have struck inside `finally`
                 self.let_go()

@@ -41,7 +41,8 @@ class Writer:
         if not reader.is_writable:
             raise OSError(errno.EACCES, "the file is read-only")
         if size != at.offset or at.torn:
-            if scan(reader, at, size, self._refuse) != at:
+            has_grown = not at.torn and reader.first_byte(at.offset) == b"{"
+            if has_grown or scan(reader, at, size, self._refuse) != at:
                 self._refuse()
             if at.torn:
                 self.set_aside(reader.raw_lines(at.offset, size), "torn")
