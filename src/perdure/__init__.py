@@ -1,5 +1,10 @@
 """Crash-proof state for AI agents."""
 
+from perdure.agent.agent import Agent
+from perdure.agent.model import Request
+from perdure.agent.options import Compaction, Hooks
+from perdure.agent.result import Result
+from perdure.agent.tools import Tool, ToolResult, tool
 from perdure.effects.current import current
 from perdure.errors import *
 from perdure.plain import to_plain

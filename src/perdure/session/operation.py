@@ -263,7 +263,9 @@ class Operation(msgspec.Struct):
             call = matching[0]
         terminates = entry.get("terminate") is True
         self._set(replace(call, has_result=True, terminates=terminates))
-        if terminates and self.batch and all(call.terminates for call in self.batch.calls):
+        if self.has_output or (
+            terminates and self.batch and all(call.terminates for call in self.batch.calls)
+        ):
             self.needs_reply = False
 
     def moved(self) -> None:

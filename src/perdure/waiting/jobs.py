@@ -61,7 +61,7 @@ class Job(Bell):
         self.error: BaseException | None = None
         self._loop: AbstractEventLoop | None = None
         self._task: Task[None] | None = None
-        self._cancelled = False
+        self.stop = Bell()
 
     @property
     def done(self) -> bool:
@@ -73,8 +73,8 @@ class Job(Bell):
         return self.value
 
     def cancel(self) -> None:
-        """Interrupt an async job. A sync one cannot be stopped, and runs to its end."""
-        self._cancelled = True
+        """Interrupt an async or a nested job. A sync one cannot be stopped, and runs to its end."""
+        self.stop.ring()
         if self._task:
             with suppress(RuntimeError):  # its loop is closed
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
@@ -107,7 +107,7 @@ class Job(Bell):
 
         self._task = asyncio.current_task()
         try:
-            if self._cancelled:
+            if self.stop.rung:
                 raise asyncio.CancelledError
             self.value = await fn()
         except BaseException as error:

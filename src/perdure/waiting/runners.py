@@ -9,44 +9,54 @@ from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
 from perdure.waiting import threads
-from perdure.waiting.jobs import Job, Wait, Work
+from perdure.waiting.jobs import Bell, Job, Wait, Work
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def block(work: Work[T]) -> T:
+class Stopped(BaseException):
+    """Thrown into nested work on a thread when its job is cancelled."""
+
+
+def block(work: Work[T], stop: Bell | None = None) -> T:
     """Run `work` on this thread. Ctrl-C is thrown into it, so that it can let go of leases."""
     wakes: SimpleQueue[None] | None = None
     error: BaseException | None = None
     while True:
         try:
             waited = next(work) if error is None else work.throw(error)
-        except StopIteration as stop:
-            return stop.value  # type: ignore[no-any-return]
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
         try:
             wakes, error = wakes or SimpleQueue(), None
-            _block_on(waited, wakes)
+            _block_on(waited, wakes, stop)
         except BaseException as interruption:
-            error = interruption
+            error, stop = interruption, None
             for job in waited.jobs:
                 job.cancel()
 
 
-def _block_on(waited: Wait, wakes: SimpleQueue[None]) -> None:
+def _block_on(waited: Wait, wakes: SimpleQueue[None], stop: Bell | None) -> None:
     wake = partial(wakes.put, None)
     while not wakes.empty():
         wakes.get()
     if waited.bell:
         waited.bell.wake = wake
+    if stop:
+        stop.wake = wake
+        if stop.rung:
+            raise Stopped
     for job in waited.jobs:
         if not job.started:
             if job.nested:
-                job.fn = partial(block, job.fn())
+                job.fn = partial(block, job.fn(), job.stop)
             job.start(wake, None)
     deadline = None if waited.timeout is None else monotonic() + waited.timeout
     with suppress(Empty):
         while not waited.is_over():
+            if stop and stop.rung:
+                raise Stopped
             wakes.get(timeout=deadline and max(0, deadline - monotonic()))
 
 

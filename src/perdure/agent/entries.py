@@ -1,0 +1,105 @@
+"""The entries that an agent writes: replies, tool results, and what it says in their place."""
+
+from typing import Any
+
+from perdure.agent.tools import Tool, ToolResult
+from perdure.effects.values import Codec, fingerprint
+from perdure.errors import InvalidValueError
+from perdure.log.lines import MAX_RECORD_BYTES
+from perdure.plain import JsonObject, checked, encode
+from perdure.session.messages import Block, blocks
+from perdure.session.operation import Call
+from perdure.session.totals import Usage
+from perdure.session.writer import Writer
+
+NO_USAGE = Usage().stored()
+
+UNKNOWN = (
+    "The outcome is unknown: {why}, so it may or may not have taken effect. Find out before you "
+    "try it again."
+)
+
+
+def call_print(name: str, arguments: JsonObject) -> str:
+    """Equal for the very same call."""
+    return fingerprint([name, arguments])
+
+
+def key_of(started: JsonObject) -> str:
+    """The idempotency key: that of an earlier call if this one repeats it."""
+    key: str = started.get("key") or started["resultEntryId"]
+    return key
+
+
+def storable(fields: JsonObject) -> JsonObject:
+    """Refuse now what the log would refuse later, when it would take other work down with it."""
+    if len(encode(fields)) > MAX_RECORD_BYTES - 8192:
+        raise InvalidValueError("It is larger than 64 MiB, the limit for one record.")
+    return fields
+
+
+def returned(tool: Tool[..., Any], value: Any) -> JsonObject:
+    """What a tool returned, as the fields of its result."""
+    if type(value) is str:
+        return storable({"content": [{"type": "text", "text": value}]})
+    if isinstance(value, ToolResult):
+        more = {} if value.details is None else {"details": checked(value.details, "details")}
+        return storable(
+            {"content": _content(value.content, None), "terminate": value.terminate} | more
+        )
+    return storable({"content": _content(value, tool)})
+
+
+def _content(value: Any, tool: Tool[..., Any] | None) -> list[JsonObject]:
+    parts = value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, str) or any(isinstance(part, Block) for part in parts):
+        return blocks(parts)
+    return blocks([encode(_shown(value, tool)).decode()])
+
+
+def _shown(value: Any, tool: Tool[..., Any] | None) -> Any:
+    """The model reads a result as text, so it need not come back as its type."""
+    if tool and tool.signature.returns.annotation is not Any:
+        try:
+            return tool.signature.returns.dump(value, "result")
+        except InvalidValueError:
+            pass
+    return Codec(Any if isinstance(value, dict | list | tuple) else type(value)).dump(
+        value, "result"
+    )
+
+
+def told(text: str, *, is_error: bool = True) -> JsonObject:
+    return {"content": [{"type": "text", "text": text}], "isError": is_error}
+
+
+def write_result(writer: Writer, call: Call, fields: JsonObject, *, known: bool = True) -> None:
+    """Land a call's result, and note if it leaves the call's outcome unknown or settles it."""
+    block, started, fields = call.block, call.started, dict(fields)
+    entry = {"type": "message", "id": started["resultEntryId"] if started else writer.new_id()}
+    if fields.pop("terminate", False):
+        entry["terminate"] = True
+    if "output" in fields:
+        entry["output"] = fields.pop("output")
+    if started and (not known or "key" in started):
+        same = call_print(block["name"], started["effectiveArgs"])
+        entry["outcome"] = {"call": same, "key": key_of(started), "known": known}
+    elif call.held and "call" in call.held and call.decision and not fields.get("isError"):
+        entry["outcome"] = {"call": call.held["call"], "known": True}  # a person gave the result
+    names = {"role": "toolResult", "toolCallId": block["id"], "toolName": block["name"]}
+    entry["message"] = {**names, "isError": False, **fields, "timestamp": writer.now}
+    writer.entry(entry)
+
+
+def write_unknown(writer: Writer, call: Call, why: str) -> None:
+    write_result(writer, call, told(UNKNOWN.format(why=why)), known=False)
+
+
+def write_ending(writer: Writer, id: str, stop_reason: str, error: str | None = None) -> None:
+    """An assistant message that marks why no reply came. Models are never sent it."""
+    message: JsonObject = {"role": "assistant", "content": [], "stopReason": stop_reason}
+    message["usage"] = NO_USAGE
+    model = writer.lane.settings.get("model", {"provider": "", "modelId": ""})
+    message |= {"api": "", "provider": model["provider"], "model": model["modelId"]}
+    message |= {"timestamp": writer.now} | ({"errorMessage": error} if error else {})
+    writer.entry({"type": "message", "id": id, "message": message})

@@ -1,0 +1,165 @@
+"""What a prompt means for a lane: start, resume, queue, or answer from the log.
+
+Decided inside a commit, so that it is atomic with a run's end and with other prompts.
+"""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from perdure.errors import BusyError, ConflictError, InvalidValueError
+from perdure.log import Record
+from perdure.plain import JsonObject
+from perdure.session import keys
+from perdure.session.branch import find_entry
+from perdure.session.handle.control import require_not_withdrawn, takes_messages
+from perdure.session.operation import Operation
+from perdure.session.writer import Writer
+
+IfBusy: TypeAlias = Literal["raise", "queue", "steer"]
+# Drive the open operation; close it and ask again; ask again soon; another driver has the
+# message; or the `operation_finished` record of the run that already dealt with it.
+Opening: TypeAlias = Literal["drive", "close", "again", "queued"] | Record
+
+QUEUES = {"queue": "followUp", "steer": "steer"}
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    target: JsonObject | None
+    has_id: bool
+    if_busy: IfBusy
+    intent: JsonObject  # the run's own instructions, and the agent's name
+
+    def open(self, writer: Writer, *, may_drive: bool) -> Opening:
+        """With `may_drive` false, another process holds the lane."""
+        operation, target = writer.lane.operation, self.target
+        if target and self.has_id and writer.sent_before(target):
+            run_id = _run_of(writer, target["id"])
+            if run_id and (finish := writer.find(keys.FINISHED + run_id)):
+                return finish
+            target = None
+            if run_id is None and operation and may_drive and not _has_pending_work(operation):
+                return "close"
+        elif (
+            target
+            and operation
+            and may_drive
+            and not self.has_id
+            and _began_with(operation, target)
+        ):
+            target = None if not operation.aborting else target
+        if not may_drive and self.if_busy == "raise":
+            raise busy(writer)
+        if operation is None:
+            if not may_drive:
+                return "again"
+            self.start(writer, target)
+        elif target and self.if_busy != "raise" and takes_messages(operation):
+            writer.progress("queue_enqueued", queue=QUEUES[self.if_busy], target=target)
+        elif target and not may_drive:
+            return "again"
+        elif target:
+            _require_no_pending_work(writer, operation)
+            return "close"
+        return "drive" if may_drive else "queued"
+
+    def submit(self, writer: Writer) -> Opening:
+        """Leave the run, or the message, for a worker."""
+        if writer.lane.operations:
+            return self.open(writer, may_drive=False)
+        opening = self.open(writer, may_drive=True)
+        return "queued" if opening == "drive" else opening
+
+    def start(self, writer: Writer, target: JsonObject | None) -> None:
+        lane, prompts = writer.lane, [target] if target else []
+        if not (prompts or lane.next_run or lane.leaf):
+            raise InvalidValueError("The session is empty, so the run needs a prompt.")
+        messages = {
+            "originalPrompt": [each["message"] for each in prompts],
+            "initialMessages": [*lane.next_run.values(), *prompts],
+        }
+        _begin(writer, {"kind": "run"} | messages | self.intent)
+
+
+def open_resume(writer: Writer, *, may_drive: bool) -> Opening:
+    if not may_drive:
+        raise busy(writer)
+    if writer.lane.operations:
+        return "drive"
+    return writer.lane.last_finish or {"outcome": "completed", "runId": None}
+
+
+def open_compaction(intent: JsonObject, writer: Writer, *, may_drive: bool) -> Opening:
+    if not _continues(writer, "compaction", may_drive):
+        _begin(writer, {"kind": "compaction", "resultEntryId": writer.new_id()} | intent)
+    return "drive"
+
+
+def open_navigation(intent: JsonObject, writer: Writer, *, may_drive: bool) -> Opening:
+    target = intent["targetId"]
+    if _continues(writer, "navigation", may_drive):
+        return "drive" if writer.operation.intent.get("targetId") == target else "close"
+    if target is not None:
+        find_entry(writer.draft.view, target)
+    if target == writer.lane.leaf:
+        return {"outcome": "completed", "runId": None}
+    summary = {"summaryEntryId": writer.new_id()} if intent["summarize"] else {}
+    _begin(writer, {"kind": "navigation"} | intent | summary)
+    return "drive"
+
+
+def busy(
+    writer: Writer, why: str = "is being driven by another process, thread or task"
+) -> BusyError:
+    return BusyError(
+        f"Lane {writer.name!r} of session {writer.draft.view.stream.id!r} {why}. Wait for it, "
+        'abort it, or send your message with if_busy="queue" or "steer".'
+    )
+
+
+def _begin(writer: Writer, intent: JsonObject) -> None:
+    writer.record("operation_started", sourceLeafId=writer.lane.leaf, intent=intent)
+
+
+def _continues(writer: Writer, kind: str, may_drive: bool) -> bool:
+    operation = writer.lane.operation
+    if not may_drive:
+        raise busy(writer)
+    if operation and operation.kind != kind:
+        raise busy(writer, f"has an unfinished {operation.kind}, which `resume` would finish")
+    return operation is not None
+
+
+def _run_of(writer: Writer, entry_id: str) -> str | None:
+    """The run that took a message. None while it still waits for the next."""
+    require_not_withdrawn(writer, entry_id)
+    carrier = writer.find(keys.PROVISIONED + entry_id)
+    if carrier is None or carrier["lane"] != writer.name or carrier["type"] == "write_deferred":
+        raise ConflictError(
+            f"The id {entry_id!r} is that of an entry, not of a prompt on this lane."
+        )
+    run_id: str | None = (
+        carrier["id"] if carrier["type"] == "operation_started" else carrier.get("runId")
+    )
+    return run_id
+
+
+def _began_with(operation: Operation, target: JsonObject) -> bool:
+    prompts = operation.intent.get("originalPrompt") or [{}]
+    return isinstance(prompts[-1], dict) and prompts[-1].get("content") == target["message"].get(
+        "content"
+    )
+
+
+def _has_pending_work(operation: Operation) -> bool:
+    """An approval, asked for or given, or a reply that was paid for, is never dropped silently."""
+    waits = any(
+        call.child_waits or (call.held and not call.started) for call in operation.open_calls()
+    )
+    return not operation.aborting and (waits or operation.deferred is not None)
+
+
+def _require_no_pending_work(writer: Writer, operation: Operation) -> None:
+    if _has_pending_work(operation):
+        what = "a deferred reply" if operation.deferred else "`approve` or `deny`"
+        raise busy(writer, f"has a run that waits for {what}, and then `resume`")
