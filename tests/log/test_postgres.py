@@ -10,7 +10,7 @@ import perdure
 from perdure.errors import DamagedError, InvalidValueError, StorageError, VersionError
 from perdure.log import Query
 from tests.support.notes import NOTES, stored, texts, write
-from tests.support.postgres import HOST, free_port
+from tests.support.postgres import HOST, binary, free_port
 
 SECRET = "hunter2"
 
@@ -222,13 +222,31 @@ def test_a_stricter_default_isolation_level_changes_nothing(url, level):
         assert texts(store.log, "a") == list(range(80))
 
 
-def test_one_connection_serves_a_create_that_reads_as_it_goes(postgres):
-    with perdure.open(postgres.new_store(pool_size=1)) as store:
-        source = write(store.log, "a", *[{"text": "x" * 1000}] * 3000)
-        assert store.log.journal(NOTES, "b").create({}, source.records()).seq == 3000
+def test_two_connections_serve_many_creates_that_read_as_they_go(postgres):
+    def fork(id):
+        return store.log.journal(NOTES, id).create({}, source.records()).seq
+
+    with perdure.open(postgres.new_store(pool_size=2)) as store, ThreadPoolExecutor(4) as pool:
+        source = write(store.log, "source", *[{"text": "x" * 1000}] * 3000)
+        assert list(pool.map(fork, "abcd")) == [3000] * 4
 
 
 def test_a_script_that_never_closes_its_store_exits_quietly(url):
     script = "import sys, perdure; log = perdure.open(sys.argv[1]).log; log.exists()"
     done = subprocess.run([sys.executable, "-c", script, url], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_dump_restores_to_a_working_store(postgres, schema, url, log, tmp_path):
+    lease = log.stream(NOTES, "a").lease("drive")
+    write(log, "a", {"text": "one", "keys": ["k"]}, lease=lease)
+    dump, restored = tmp_path / "store.dump", postgres.url.removesuffix("postgres") + schema
+    options = [f"--schema={schema}", f"--exclude-table-data={schema}.leases", "--format=custom"]
+    subprocess.run([binary("pg_dump"), *options, f"--file={dump}", postgres.url], check=True)
+    postgres.sql(f"create database {schema}")
+    subprocess.run([binary("pg_restore"), f"--dbname={restored}", "--no-owner", dump], check=True)
+    with perdure.open(f"{restored}?perdure_schema={schema}") as store:
+        assert stored(store.log, "a") == stored(log, "a")
+        with store.log.stream(NOTES, "a").lease("drive") as lease:
+            assert write(store.log, "a", {}, lease=lease).find("k")["text"] == "one"
+        assert write(store.log, "b", {}).seq == 1

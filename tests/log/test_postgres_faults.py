@@ -139,14 +139,13 @@ def test_a_commit_in_doubt_is_not_repeated_on_a_rewritten_stream(proxy, opened):
 
 def test_each_write_is_one_round_trip(proxy, opened):
     log = opened(proxy.new_store(lease_seconds=1000))
-    write(log, "warm", {})
-    proxy.requests.clear()
-    journal = log.journal(NOTES, "a")
-    with journal.stream.lease("drive") as lease:
-        journal.create({}, [{"keys": ["a"]}])
-        write(log, "a", {"keys": ["b"]}, {"keys": ["c"]}, lease=lease)
-    calls = [request.split(b".")[1].split(b"(")[0] for request in proxy.requests]
-    assert calls == [b"acquire", b"publish", b"append", b"release"]
+    for id in ("warming up", "measured"):
+        proxy.requests.clear()
+        journal = log.journal(NOTES, id)
+        with journal.stream.lease("drive") as lease:
+            journal.create({}, [{"keys": ["a"]}])
+            write(log, id, {"keys": ["b"]}, {"keys": ["c"]}, lease=lease)
+    assert proxy.requests == ["acquire", "publish", "append", "release"]
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGQUIT], ids=["shutdown", "crash"])

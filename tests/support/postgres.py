@@ -5,6 +5,7 @@ with Postgres() as server:  # with the server's default durability
 """
 
 import os
+import re
 import select
 import shutil
 import signal
@@ -172,7 +173,7 @@ class Proxy(Endpoint):
         The server gets nothing ("before"), half ("midway"), all ("during"), or gets all and has
         answered ("after"). With "late" it gets the call only at `deliver`.
         """
-        self._plan = f".{function}($1".encode(), when, then
+        self._plan = function, when, then
 
     def deliver(self):
         upstream, data = self._late.pop()
@@ -187,6 +188,7 @@ class Proxy(Endpoint):
                 threading.Thread(target=self._relay, args=[client], daemon=True).start()
 
     def _relay(self, client):
+        prepared = {}
         with (
             suppress(OSError),
             client,
@@ -200,11 +202,12 @@ class Proxy(Endpoint):
                     return None
                 if source is server:
                     client.sendall(data)
-                elif self._plan and self._plan[0] in data:
+                    continue
+                function = _called(data, prepared)
+                if self._plan and self._plan[0] == function:
                     return self._interrupt(client, server, data)
-                else:
-                    self.requests.append(data[:200])
-                    server.sendall(data)
+                self.requests.append(function)
+                server.sendall(data)
 
     def _interrupt(self, client, server, data):
         while not data.endswith(_SYNC):
@@ -218,6 +221,15 @@ class Proxy(Endpoint):
         if when == "after":
             _await_answer(server)
         then()
+
+
+def _called(data, prepared):
+    """The function that these bytes begin to call, by name or through a prepared statement."""
+    if parse := re.match(rb'(?s)P.{4}(\w*)\0select [^"]*"\w+"\.(\w+)', data):
+        prepared[parse[1]] = parse[2].decode()
+        return None if parse[1] else prepared[b""]
+    bind = re.match(rb"(?s)B.{4}\0(\w+)\0", data)
+    return bind and prepared[bind[1]]
 
 
 def _await_answer(server):

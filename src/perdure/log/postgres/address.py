@@ -22,7 +22,7 @@ _DEFAULTS = {
 }
 _URL = re.compile(r"(postgres(?:ql)?://(?:(?![^@/]*\?\w+=)[^@/]*@)?[^@?]*)(?:\?([^@]*))?")
 _SCHEMA = re.compile(r"(?!pg_)[a-z_][a-z0-9_]{0,62}")
-_RANGES = {"lease_seconds": (0.1, 86_400), "retry_seconds": (0, 86_400), "pool_size": (1, 1000)}
+_RANGES = {"lease_seconds": (0.1, 86_400), "retry_seconds": (0, 86_400), "pool_size": (2, 1000)}
 
 
 class Settings(msgspec.Struct, frozen=True):

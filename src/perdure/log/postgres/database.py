@@ -1,7 +1,6 @@
 """Calls the schema's functions, and sends a call again when its connection is lost."""
 
 import threading
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -9,30 +8,26 @@ from time import monotonic, sleep
 from typing import Any
 
 import psycopg
-from psycopg import Connection, errors
+from psycopg import errors
 from psycopg.pq.abc import PGresult
-from psycopg_pool import ConnectionPool
 
 from perdure.errors import PerdureError, StorageError
 from perdure.log.postgres import schema
 from perdure.log.postgres.address import Address
-from perdure.log.postgres.wire import execute
+from perdure.log.postgres.connections import Connections
 
 _LOST = ("08", "57P")  # SQLSTATE: the connection broke, or the server is going down or coming up
 _RACED = ("40001", "40P01")
 _DROPPED = (errors.InvalidSchemaName, errors.UndefinedFunction, errors.UndefinedTable)
-
-# Pools inherited through fork. Closing one would hang up on the parent.
-_inherited: list[ConnectionPool] = []
 
 
 class Database:
     def __init__(self, address: Address) -> None:
         self.settings, self.where = address.settings, address.shown
         self._options: dict[str, Any] = address.parameters | {"autocommit": True}
-        self._pool: ConnectionPool | None = None
+        self._connections: Connections | None = None
         self._mutex = threading.Lock()
-        self._was_reached = self._is_installed = False
+        self._was_reached = False
 
     def read(self, function: str, *arguments: Any) -> PGresult | None:
         """None if the store has not been created."""
@@ -62,74 +57,66 @@ class Database:
             try:
                 return self._send(sql, arguments, creates), resent
             except psycopg.Error as error:
-                lost = _is_lost(error)
-                resent |= lost
+                resent |= _is_lost(error)
                 deadline = deadline or monotonic() + patience
-                if isinstance(error, _DROPPED) and self._is_installed:
-                    self._is_installed = False
-                passes = error.sqlstate in _RACED or (lost and self._was_reached)
-                if not (passes or isinstance(error, _DROPPED)) or (
-                    failures and (not passes or monotonic() >= deadline)
-                ):
+                if not self._may_pass(error, failures) or (failures and monotonic() >= deadline):
                     message = self._explained(error, resent and creates)
                     break
             sleep(min(0.002 * failures**2, 0.5))
             failures += 1
         raise StorageError(message)  # out here it has no context, which would hold the password
 
+    def _may_pass(self, error: psycopg.Error, failures: int) -> bool:
+        if isinstance(error, _DROPPED):
+            return not failures
+        return error.sqlstate in _RACED or (_is_lost(error) and self._was_reached)
+
     def _send(self, sql: bytes, arguments: Sequence[Any], creates: bool) -> PGresult | None:
-        pool = self._pool or self._open()
-        connection = None
+        connections, wire = self._connections or self._connect(), None
         try:
-            connection = pool.getconn()
-            if not self._is_installed:
-                if not schema.is_installed(connection, self.settings.schema, self.where):
+            wire = connections.take()
+            if not connections.is_installed:
+                if not schema.is_installed(wire, self.settings.schema, self.where):
                     if not creates:
                         return None
-                    schema.install(connection, self.settings.schema, self.where)
-                self._is_installed = True
-            return execute(connection, sql, arguments)
+                    schema.install(wire, self.settings.schema, self.where)
+                connections.is_installed = True
+            return wire.call(sql, arguments)
         except BaseException as error:
-            # When one connection is lost, the others most likely are too. An interrupted one
-            # may be in the middle of a message.
-            if not isinstance(error, Exception) or _is_lost(error):
-                self._discard(pool)
+            if isinstance(error, _DROPPED):
+                connections.is_installed = False
+            elif not isinstance(error, PerdureError | psycopg.Error) or _is_lost(error):
+                # When one connection is lost, the others most likely are too. One that was
+                # interrupted may be in the middle of a message.
+                self._discard(connections)
             raise
         finally:
-            if connection:
-                pool.putconn(connection)
+            if wire:
+                connections.give(wire)
 
-    def _open(self) -> ConnectionPool:
-        # The pool connects in the background, where nobody would learn why it cannot.
-        Connection.connect(**self._options).close()
+    def _connect(self) -> Connections:
+        fresh = Connections(self._options, int(self.settings.pool_size))
         with self._mutex:
             self._was_reached = True
-            if self._pool is None:
-                size = int(self.settings.pool_size)
-                self._pool = ConnectionPool(
-                    kwargs=self._options, min_size=1, max_size=size, num_workers=1, open=True
-                )
-                self._closer = weakref.finalize(self, self._pool.close)
-                self._is_installed = False  # it may have been upgraded or restored meanwhile
-            return self._pool
+            self._connections = chosen = self._connections or fresh
+        if chosen is not fresh:
+            fresh.close()
+        return chosen
 
-    def _discard(self, pool: ConnectionPool) -> None:
+    def _discard(self, connections: Connections) -> None:
         with self._mutex:
-            if self._pool is pool:
-                self._pool = None
-                self._closer.detach()
-        pool.close()
+            if self._connections is connections:
+                self._connections = None
+        connections.close()
 
     def close(self) -> None:
-        if pool := self._pool:
-            self._discard(pool)
+        if connections := self._connections:
+            self._discard(connections)
 
     def forked(self) -> None:
-        self._mutex = threading.Lock()
-        if self._pool:
-            self._closer.detach()
-            _inherited.append(self._pool)
-            self._pool = None
+        if self._connections:
+            self._connections.abandon()
+        self._connections, self._mutex = None, threading.Lock()
 
     def _explained(self, error: psycopg.Error, in_doubt: bool) -> str:
         cause = error.diag.message_primary or " ".join(str(error).split())
@@ -149,7 +136,7 @@ class Database:
         return f"Could not use {self.where}: {cause.rstrip('.')}.{doubt}"
 
 
-def _is_lost(error: Exception) -> bool:
+def _is_lost(error: BaseException) -> bool:
     if not isinstance(error, psycopg.Error):
         return False
     return (

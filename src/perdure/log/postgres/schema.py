@@ -1,12 +1,11 @@
 """Finds out whether a store's tables are there, and makes them."""
 
 from importlib.resources import files
-from typing import Any
 
-from psycopg import Connection, errors
+from psycopg import errors
 
 from perdure.errors import VersionError
-from perdure.log.postgres.wire import execute
+from perdure.log.postgres.wire import Wire
 
 VERSION = 1
 
@@ -29,12 +28,12 @@ _TAKEN = (
 )
 
 
-def is_installed(connection: Connection[Any], name: str, where: str) -> bool:
+def is_installed(wire: Wire, name: str, where: str) -> bool:
     table = f'"{name}".version'
-    ours = b"select from pg_attribute where attrelid = to_regclass($1) and attname = 'perdure'"
-    if not execute(connection, ours, [table]).ntuples:
+    ours = f"attrelid = to_regclass('{table}') and attname = 'perdure'"
+    if not wire.script(f"select from pg_attribute where {ours}").ntuples:
         return False
-    found = execute(connection, f"select max(perdure) from {table}".encode(), None)
+    found = wire.script(f"select max(perdure) from {table}")
     if int(found.get_value(0, 0) or 0) > VERSION:
         raise VersionError(
             f"{where} has a newer schema than this perdure reads, and was left as it is. "
@@ -43,14 +42,14 @@ def is_installed(connection: Connection[Any], name: str, where: str) -> bool:
     return True
 
 
-def install(connection: Connection[Any], name: str, where: str) -> None:
+def install(wire: Wire, name: str, where: str) -> None:
     """Of several processes that try at once, one succeeds and the others find its work."""
     script = files(__package__).joinpath("schema.sql").read_text("utf-8")
     script = _PRELUDE.format(name=name) + script.replace("perdure.", f'"{name}".')
     try:
-        execute(connection, f'{script}\nselect "{name}".durably()'.encode(), None)
+        wire.script(f'{script}\nselect "{name}".durably()')
     except _TAKEN as error:
-        if not is_installed(connection, name, where):
+        if not is_installed(wire, name, where):
             raise VersionError(
                 f"The schema {name} of {where} is in use by another program, and was left as it "
                 f"is: {error.diag.message_primary}. Name another with ?perdure_schema=NAME."

@@ -1,6 +1,7 @@
 """Statements in PostgreSQL's binary format. A cursor would cost as much as the append itself."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from hashlib import blake2b
 from os import urandom
 from struct import Struct
@@ -14,6 +15,7 @@ _bigint = Struct("!q").pack
 _sized_bigint = Struct("!iq").pack
 _array_header = Struct("!5i").pack
 _BYTEA, _BIGINT = 17, 20
+_FAILED = ExecStatus.FATAL_ERROR
 
 
 def utf8(text: str) -> bytes:
@@ -50,23 +52,46 @@ _ENCODERS: dict[type, Callable[[Any], bytes | None]] = {
 }
 
 
-def execute(connection: Connection[Any], sql: bytes, arguments: Sequence[Any] | None) -> PGresult:
-    """One round trip. With no `arguments`, `sql` may be a script, run as one transaction.
+class Wire(Connection[Any]):
+    """A connection on which each statement is one round trip."""
 
-    Nothing is prepared under a name, which a transaction pooler would lose.
-    """
-    pgconn = connection.pgconn
-    if arguments is None:
-        pgconn.send_query(sql)
-    else:
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._names: dict[bytes, bytes] = {}
+
+    @cached_property
+    def is_direct(self) -> bool:
+        """A pooler greets its clients with a made-up process id."""
+        pid = self.script("select pg_backend_pid()").get_value(0, 0)
+        return pid == b"%d" % self.pgconn.backend_pid
+
+    def script(self, sql: str) -> PGresult:
+        """Any number of statements as one transaction. The last one's rows come back as text."""
+        self.pgconn.send_query(sql.encode())
+        return self._result()
+
+    def call(self, sql: bytes, arguments: Sequence[Any]) -> PGresult:
         values = [_ENCODERS[type(argument)](argument) for argument in arguments]
-        pgconn.send_query_params(sql, values, None, [1] * len(values), 1)
-    # An error in the commit comes after the rows.
-    results: list[PGresult] = connection.wait(generators.execute(pgconn))
-    for result in results:
-        if result.status == ExecStatus.FATAL_ERROR:
-            raise errors.error_from_result(result)
-    return results[-1]
+        if self.is_direct:
+            name = self._names.get(sql) or self._prepare(sql)
+            self.pgconn.send_query_prepared(name, values, [1] * len(values), 1)
+        else:  # a transaction pooler would lose a prepared statement
+            self.pgconn.send_query_params(sql, values, None, [1] * len(values), 1)
+        return self._result()
+
+    def _prepare(self, sql: bytes) -> bytes:
+        name = b"perdure_%d" % len(self._names)
+        self.pgconn.send_prepare(name, sql)
+        self._result()
+        self._names[sql] = name
+        return name
+
+    def _result(self) -> PGresult:
+        results: list[PGresult] = self.wait(generators.execute(self.pgconn))
+        for result in results:  # an error in the commit comes after the rows
+            if result.status == _FAILED:
+                raise errors.error_from_result(result)
+        return results[-1]
 
 
 def column(result: PGresult, index: int = 0, first: int = 0) -> list[Any]:
