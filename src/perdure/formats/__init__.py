@@ -1,7 +1,9 @@
 """Import and export of other programs' files."""
 
+from perdure.formats.exporting import FORMATS, ExportReport, aexport_session, export_session
 from perdure.formats.importing import (
     FolderReport,
+    ImportedRun,
     ImportReport,
     Refusal,
     aimport_file,
@@ -11,11 +13,16 @@ from perdure.formats.importing import (
 )
 
 __all__ = [
+    "FORMATS",
+    "ExportReport",
     "FolderReport",
     "ImportReport",
+    "ImportedRun",
     "Refusal",
+    "aexport_session",
     "aimport_file",
     "aimport_folder",
+    "export_session",
     "import_file",
     "import_folder",
 ]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
 
 from perdure import plain
-from perdure.errors import PerdureError
 from perdure.log import Record
 from perdure.plain import JsonObject
 from perdure.session import keys
@@ -16,10 +15,14 @@ MEMORY_BYTES = 4 << 20
 
 
 class Ledger:
-    """A fold and its `Past`. Memory holds the keys, and the lines go to a file with no name."""
+    """A fold and its `Past`. Memory holds the keys, and the lines go to a file with no name.
+
+    The fold is good for lanes and pending work, and not for totals or settings.
+    """
 
     def __init__(self) -> None:
         self.fold = SessionFold()
+        self.entries = self.messages = 0
         self.last_entry: Record | None = None
         self._settings: dict[str | None, JsonObject] = {None: {}}  # of each entry's branch
         self._offsets: dict[str, int] = {}
@@ -30,25 +33,37 @@ class Ledger:
         """Number the line and take it in, or raise InvalidValueError and change nothing."""
         fold = self.fold
         admit(line, fold, self)
-        line["seq"] = fold.seq + 1
-        try:
-            found_by = keys.keys_of(line)
-            if "outcome" in line or "data" in line:  # what the fold reads there has no fixed shape
-                fold = fold.copy()
-            fold.apply(line)
-        except (LookupError, TypeError) as error:
-            if isinstance(error, PerdureError):
-                raise
-            raise refuse(f"invalid_{line['kind']}", "A field has the wrong shape") from error
-        self.fold = fold
-        for key in found_by:
+        line["seq"] = seq = fold.seq + 1
+        is_entry = line["kind"] == "entry"
+        # Most of an import is lines that change nothing that a check reads, but for a leaf.
+        if fold.busy or fold.promised or "outcome" in line:
+            self._apply(line)
+        elif is_entry or (line["kind"] == "record" and line["type"] == "usage"):
+            fold.seq, fold.updated = seq, max(fold.updated, line["timestamp"])
+            if is_entry and (name := line.get("lane")) is not None:
+                lane = fold.lanes[name]
+                lane.leaf, lane.leaf_by = line["id"], seq
+        else:
+            self._apply(line)
+        for key in keys.keys_of(line):
             self._offsets[key] = self._size
         self._size += self._lines.write(plain.encode(line) + b"\n")
-        if line["kind"] == "entry":
+        if is_entry:
             settings, change = self._settings[line["parentId"]], setting_of(line)
             if change and settings.get(change[0]) != change[1]:
                 settings = {**settings, change[0]: change[1]}
             self._settings[line["id"]], self.last_entry = settings, line
+            self.entries += 1
+            self.messages += line["type"] == "message"
+
+    def _apply(self, line: Record) -> None:
+        # What the fold reads in these two fields has no fixed shape, so it may fail half way.
+        fold = self.fold.copy() if "outcome" in line or "data" in line else self.fold
+        try:
+            fold.apply(line)
+        except (LookupError, TypeError) as error:
+            raise refuse(f"invalid_{line['kind']}", "A field has the wrong shape") from error
+        self.fold = fold
 
     def find(self, key: str) -> Record | None:
         if key not in self._offsets:

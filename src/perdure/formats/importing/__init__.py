@@ -2,6 +2,7 @@
 
 from perdure.formats.importing.files import (
     FolderReport,
+    ImportedRun,
     ImportReport,
     Refusal,
     aimport_file,
@@ -13,6 +14,7 @@ from perdure.formats.importing.files import (
 __all__ = [
     "FolderReport",
     "ImportReport",
+    "ImportedRun",
     "Refusal",
     "aimport_file",
     "aimport_folder",

@@ -2,34 +2,42 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from stat import S_ISREG
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import msgspec
 
 from perdure.errors import (
     ConflictError,
+    DamagedError,
     InvalidValueError,
     NotFoundError,
     PerdureError,
     StorageError,
 )
-from perdure.formats.importing import source, v3, v4
-from perdure.log import Moved, Record
+from perdure.formats.importing import runs, source, v3, v4
+from perdure.formats.importing.snapshots import Snapshots
+from perdure.log import Journal, Moved, Record
 from perdure.plain import JsonObject
-from perdure.session.branch import SessionView
 from perdure.session.fold import SESSIONS
 from perdure.store import Store
-from perdure.store.repair.damage import Gap, Item, Lookahead, Problem, Progress
+from perdure.store.repair.damage import Gap, Item, Lookahead, Problem, Progress, in_order
 from perdure.store.repair.framed import FramedLog
 from perdure.store.repair.headers import session_header
 from perdure.store.repair.mender import Mender
 from perdure.waiting import twin
+from perdure.workflows.fold import RUNS
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class ImportedRun(msgspec.Struct, frozen=True):
+    id: str
+    status: str
+    is_new: bool
 
 
 class ImportReport(msgspec.Struct, frozen=True):
@@ -41,6 +49,7 @@ class ImportReport(msgspec.Struct, frozen=True):
     is_new: bool
     entries: int
     messages: int
+    runs: list[ImportedRun]
     problems: list[Problem]  # all that could not be used as it was, by line
 
     @property
@@ -76,13 +85,13 @@ def import_file(
     where, problems = os.fspath(path), list[Problem]()
     with _opened(where) as (file, size):
         raws = Lookahead(source.raw_lines(file, size, progress))
-        first = list(islice(filter(bytes.strip, raws.upcoming()), 3))
-        format, has_header = source.format_of(first, where)
+        format, has_header = source.format_of(raws.upcoming(), where)
         if format == "perdure":
             found, items = _ours(raws, where, problems, accept_edits)
         else:
             found, items = _theirs(raws, format, has_header, problems)
-        ahead = Lookahead(items)
+        snapshots = Snapshots(where, problems)
+        ahead = Lookahead(snapshots.watch(items))
         header = session_header(found, ahead, problems)
         if id is None:
             own_id = header.get("id")
@@ -94,10 +103,10 @@ def import_file(
             has_lanes=format in ("perdure", "v4"),
             guess_links=guess_links,
         )
-        is_new = _publish(store, id, header, mender.records(), where)
-    problems.sort(key=lambda problem: problem.line)
-    fold = mender.ledger.fold
-    return ImportReport(where, id, format, is_new, fold.entry_count, fold.message_count, problems)
+        is_new = _publish(store.log.journal(SESSIONS, id), header, mender.records())
+    found_runs = list(_import_runs(store, snapshots, id, problems))
+    counts = mender.ledger.entries, mender.ledger.messages
+    return ImportReport(where, id, format, is_new, *counts, found_runs, in_order(problems))
 
 
 def import_folder(
@@ -177,7 +186,7 @@ def _theirs(
         header = first[1] if format == "v4" else v3.header_of(first[1])
     else:
         remedy = "A new one is made, and the session is named after the file"
-        problems.append(Problem(1, "invalid_header", "The header is lost", remedy))
+        problems[:] = [Problem(1, "invalid_header", "The header is lost", remedy)]
         if not isinstance(first, Gap) and "cwd" not in first[1]:
             items = chain([first], items)
     if format == "v4":
@@ -185,10 +194,26 @@ def _theirs(
     return header, v3.converted(items, int(format[1]), problems)
 
 
-def _publish(
-    store: Store, id: str, header: JsonObject, records: Iterator[Record], where: str
-) -> bool:
-    journal, has_begun = store.log.journal(SESSIONS, id), False
+def _import_runs(
+    store: Store, snapshots: Snapshots, session_id: str, problems: list[Problem]
+) -> Iterator[ImportedRun]:
+    """They follow the session, so importing again completes an import that was killed."""
+    for line, snapshot in snapshots.found():
+        journal, header = (
+            store.log.journal(RUNS, snapshot["runId"]),
+            runs.header_of(snapshot, session_id),
+        )
+        try:
+            is_new = _publish(journal, header, runs.records_of(snapshot, line, problems))
+        except (ConflictError, DamagedError, InvalidValueError) as error:
+            problems.append(Problem(line, "skipped_run", str(error), "It is skipped", False))
+        else:
+            yield ImportedRun(snapshot["runId"], journal.read().fold.status, is_new)
+
+
+def _publish(journal: Journal[Any], header: JsonObject, records: Iterator[Record]) -> bool:
+    """Create the stream. If it is there, it must begin with these records, and may have gone on."""
+    has_begun = False
 
     def begun() -> Iterator[Record]:
         nonlocal has_begun
@@ -196,21 +221,19 @@ def _publish(
         yield from records
 
     if journal.read().position is None:
-        with suppress(Moved):
+        try:
             journal.create(header, begun())
             return True
-    if has_begun:
-        raise Moved(f"Session {id!r} was created by another process meanwhile. Try again.")
-    if not _begins_with(journal.read(), header, records):
+        except Moved:
+            if has_begun:  # the records are spent, and cannot be compared
+                raise
+    view = journal.read()
+    stored = view.records()
+    if any(view.header.get(name) != header.get(name) for name in ("createdAt", "session")) or any(
+        record | {"seq": seq} != next(stored, None) for seq, record in enumerate(records, 1)
+    ):
         raise ConflictError(
-            f"Session {id!r} already exists, and does not hold what {where} holds. If the file "
-            "has changed since it was imported, import it under another id."
+            f"{journal.stream.where} already exists, and holds something else. If the file has "
+            "changed since it was imported, import it under another id."
         )
     return False
-
-
-def _begins_with(view: SessionView, header: JsonObject, records: Iterable[Record]) -> bool:
-    """The session may have gone on since it was imported."""
-    stored = view.records()
-    is_same = view.header.get("createdAt") == header["createdAt"]
-    return is_same and all(record == next(stored, None) for record in records)

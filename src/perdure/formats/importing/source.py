@@ -25,11 +25,12 @@ def raw_lines(file: BinaryIO, size: int | None, progress: Progress | None) -> It
             progress(done, size and max(size, done))
 
 
-def format_of(first: list[bytes], where: str) -> tuple[str, bool]:
-    """The format that these first lines are in, and whether they begin with its header."""
+def format_of(raws: Iterable[bytes], where: str) -> tuple[str, bool]:
+    """The format that the first lines are in, and whether they begin with its header."""
+    first = list(islice(filter(None, (raw.removeprefix(BOM_UTF8).strip() for raw in raws)), 3))
     records = [_object(raw) for raw in first]
     header = records[0] if records else None
-    if any(lines.frame_of(raw.rstrip()) for raw in first) or "perdure" in (header or ()):
+    if any(lines.frame_of(raw) for raw in first) or "perdure" in (header or ()):
         return "perdure", True
     if header and header.get("kind") == "header":
         if "storageVersion" in header or "v" in header:
@@ -62,7 +63,7 @@ def _version(header: Record, known: tuple[int, ...], where: str) -> str:
 
 
 def _why_unreadable(first: list[bytes]) -> str | None:
-    line = first[0].removeprefix(BOM_UTF8).strip() if first else b""
+    line = first[0] if first else b""
     if not line:
         return "it is empty"
     if line.startswith((BOM_UTF16_LE, BOM_UTF16_BE, b"\0\0\xfe\xff", b"{\0", b"\0{", b"\0\0\0{")):
@@ -78,7 +79,7 @@ def _why_unreadable(first: list[bytes]) -> str | None:
 
 def _object(raw: bytes) -> Record | None:
     try:
-        return parsed(raw.removeprefix(BOM_UTF8))
+        return parsed(raw)
     except Unreadable:
         return None
 

@@ -37,6 +37,11 @@ class Problem(msgspec.Struct, frozen=True):
         return cls(line, code, str(error).removesuffix(f" ({code})"), remedy, is_damage)
 
 
+def in_order(problems: list[Problem]) -> list[Problem]:
+    """Reading ahead finds some problems early."""
+    return sorted(problems, key=lambda problem: problem.line)
+
+
 class Gap(msgspec.Struct):
     """Where `count` lines were lost, with the fields that could still be read of them."""
 
@@ -57,7 +62,7 @@ class Gap(msgspec.Struct):
             b"lane": [],
         }
         for field in islice(_FIELD.finditer(raw), WINDOW):
-            found[field[1]].append(field[2] and field[2].decode())
+            found[field[1]].append(field[2].decode() if field[2] else None)
         kind = found[b"kind"][0] if found[b"kind"] and raw.startswith(b'{"kind"') else None
         lane = next(iter(found[b"lane"]), None)
         return cls(line, 1, kind, lane, list(filter(None, found[b"id"])), found[b"parentId"])

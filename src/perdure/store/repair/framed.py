@@ -72,7 +72,7 @@ class FramedLog:
     def items(self) -> Iterator[Item]:
         """The lines in order, with a `Gap` for those that are lost."""
         held: list[Piece] = []  # the last commit so far, which may prove to be torn
-        commit = 1
+        commit, is_open = 1, self._is_creating
         for piece in self._in_order():
             frame = piece.frame if piece.is_intact else None
             if frame:
@@ -81,34 +81,34 @@ class FramedLog:
                     yield from self._place_all(held)
                     commit = frame.commit
             held.append(piece)
-            if frame and frame.is_last:
+            is_open = frame is not None and not frame.is_last
+            if frame is None and _is_object(piece.data):  # a crash leaves no whole line wrong
+                yield from self._place_all(held)
+            elif frame and frame.is_last:
                 if self._is_creating or all(each.is_intact for each in held):
                     yield from self._place_all(held)
                     commit, self._is_creating = frame.seq + 1, False
-        yield from self._end(held)
+        yield from self._end(held, is_open)
 
-    def _end(self, held: list[Piece]) -> Iterator[Item]:
-        is_ended = any(each.frame and each.frame.is_last for each in held)
-        if held and not self._is_creating and self._is_torn(held, is_ended):
+    def _end(self, held: list[Piece], is_open: bool) -> Iterator[Item]:
+        if held and not self._is_creating and self._is_torn(held):
             detail = "The last commit was cut short, so it was never acknowledged"
             self._report(held[0].line, "torn_tail", detail, "It is left out", is_damage=False)
             yield Gap(held[0].line, is_torn=True)
             return
-        is_open = self._is_creating or bool(held and not is_ended)
         yield from self._place_all(held)
         if self._unplaced:
             yield from self._unplaced
-        elif (is_open and not is_ended) or (self._damaged_at and not self._problems):
+        elif is_open or (self._damaged_at and not self._problems):
             line, detail = self.line_count + 1, "The log ends too soon: lines are missing"
             self._report(line, "incomplete_commit", detail, "What they held is lost")
             yield Gap(line)
 
-    def _is_torn(self, held: list[Piece], is_ended: bool) -> bool:
+    def _is_torn(self, held: list[Piece]) -> bool:
         if self._damaged_at is None:
             return True
-        if self._damaged_at >= held[0].line or is_ended:
-            return False
-        return not any(_is_object(each.data) for each in held if not each.is_intact)
+        is_ended = any(each.frame and each.frame.is_last for each in held)
+        return self._damaged_at < held[0].line and not is_ended
 
     def _place_all(self, held: list[Piece]) -> Iterator[Item]:
         for piece in held:

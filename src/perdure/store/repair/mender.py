@@ -4,7 +4,7 @@ Nothing is guessed. A lost entry is known by the lines that name it, and its par
 or by what can still be read of its line.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from typing import Any
 
@@ -41,10 +41,12 @@ class Mender:
         is_ours: bool,
         has_lanes: bool = True,
         guess_links: bool = False,
+        original: Callable[[str], Record | None] = lambda id: None,
     ) -> None:
         self.ledger = Ledger()
         self._items, self._problems = Lookahead(items), problems
         self._is_ours, self._has_lanes, self._guess_links = is_ours, has_lanes, guess_links
+        self._original = original
         self._out: list[Record] = []
         self._line = 0
         self._has_gaps = False
@@ -161,11 +163,11 @@ class Mender:
         if gap.is_torn:
             for record in fold.after_tear(fold.updated):
                 self._add(record)
-            return None
+            return
         self._has_gaps = True
         self._shaken.update(each.id for each in fold.open_operations().values())
         if gap.kind in ("record", "fact"):
-            return None
+            return
         leaves = {name: lane.leaf for name, lane in fold.lanes.items()}
         before = self._losses[-1].leaves if self._losses else {}
         unsure = {
@@ -177,7 +179,8 @@ class Mender:
         for line in self._later(past_gaps=False):
             named = _named_entry(line)
             if named is not None and named not in to_come and self._is_missing(named):
-                return self._stand_in(named, loss, line, is_in_place=True)
+                self._stand_in(named, loss, line, is_in_place=True)
+                return
             if line["kind"] == "entry":
                 to_come.add(line["id"])
 
@@ -225,6 +228,8 @@ class Mender:
             runs_on = operation and operation.kind == "run" and operation.id in _run_ids(later)
             if lane not in loss.unsure or runs_on:  # a lane does not move during a run
                 return loss.leaves[lane], ""
+        if (copy := self._original(id)) and self.ledger.has_landed(copy.get("parentId", id)):
+            return copy["parentId"], ""
         if id in loss.gap.ids and len(loss.gap.parents) == 1:
             parent = loss.gap.parents[0]
             if parent is None or self.ledger.has_landed(parent):

@@ -75,10 +75,11 @@ def _awaited_after(leaf: str | None, ledger: Ledger) -> list[JsonObject]:
     """The calls that have no result by this entry."""
     answered = set()
     for entry in ledger.branch(leaf):
-        message = entry["message"] if entry["type"] == "message" else {}
-        if message.get("role") != "toolResult":
+        if entry["type"] != "message":
+            break
+        if (message := entry["message"])["role"] != "toolResult":
             calls = [] if message.get("stopReason") in ("error", "aborted") else calls_of(message)
-            return [call for call in calls if call.get("id") not in answered and "name" in call]
+            return [call for call in calls if call["id"] not in answered]
         answered.add(message["toolCallId"])
     return []
 
