@@ -149,6 +149,22 @@ def test_a_frozen_writer_stops_writers_but_not_readers(log, monkeypatch):
     add(other, "b")
 
 
+def test_a_listener_that_raises_does_not_stop_the_watching(log, capsys):
+    seen = []
+
+    def listener(view):
+        seen.append(view.seq)
+        raise RuntimeError("a faulty listener")
+
+    add(log, "a")
+    stop = log.journal(NOTES, "a").watch(listener)
+    for seq in (2, 3):
+        add(reopened(log), "more")
+        wait_until(lambda seq=seq: seq in seen)
+    stop()
+    assert "a faulty listener" in capsys.readouterr().err
+
+
 IDS = [
     *(
         "../x",

@@ -1,5 +1,6 @@
 """Notices other processes' commits. One thread polls, so that writers pay nothing for it."""
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -47,10 +48,16 @@ class Watcher:
                 if not journals:
                     self._running = False
                     return
-            # Errors are left for whoever next uses the stream, who can report them.
-            with suppress(PerdureError):
-                moved = self._moved([(each.stream, each.view.position) for each in journals])
-                for journal, has_moved in zip(journals, moved, strict=True):
-                    if has_moved:
-                        with suppress(PerdureError):
-                            journal.read()
+            try:
+                self._refresh(journals)
+            except Exception:  # a listener's fault, which must not stop the others' news
+                sys.excepthook(*sys.exc_info())
+
+    def _refresh(self, journals: list["Journal[Any]"]) -> None:
+        # Storage errors are left for whoever next uses the stream, who can report them.
+        with suppress(PerdureError):
+            moved = self._moved([(each.stream, each.view.position) for each in journals])
+            for journal, has_moved in zip(journals, moved, strict=True):
+                if has_moved:
+                    with suppress(PerdureError):
+                        journal.read()

@@ -197,10 +197,9 @@ class Reader:
             frame = lines.frame_of(data[data.rfind(b"\n", 0, newline) + 1 : newline].rstrip())
             if frame is None:
                 continue
-            while frame.seq + 1 < seq and (newline := data.find(b"\n", newline + 1)) > 0:
-                if not (later := lines.frame_of(data[offset - start : newline].rstrip())):
-                    break
-                frame, offset = later, start + newline + 1
+            rest = data[newline + 1 :].split(b"\n", max(0, seq - frame.seq - 1))[:-1]
+            if rest and (later := lines.frame_of(rest[-1].rstrip())):
+                frame, offset = later, offset + sum(map(len, rest)) + len(rest)
             return frame.seq + 1, offset
         return None, end
 

@@ -192,7 +192,7 @@ class FileStream(Stream):
 
     def create(self, commit: Commit, lease: Lease | None) -> Position:
         with self.lock.mutex:
-            self._drop()  # if a file is open, it may be one whose folder has gone
+            self._drop()  # so that `turn` makes the folders: an open file may have lost its own
         with self.turn(), self._reporting("create"):
             if lease:
                 self._check(lease)

@@ -8,7 +8,7 @@ import errno
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from perdure.errors import StorageError
 from perdure.ids import new_id
@@ -49,7 +49,7 @@ class Writer:
             self._cut(reader, at)
         return b"" if ending == b"\n" else b"\n"
 
-    def _refuse(self, _: object = None) -> None:
+    def _refuse(self, _: object = None) -> NoReturn:
         raise Moved(f"{self._where} has changed.")
 
     def append(self, reader: Reader, at: Position, data: bytes) -> None:
@@ -87,11 +87,15 @@ class Writer:
             with self._or_doubt():
                 if not (is_locked and reader.is_writable):
                     raise
-                offset = reader.start_of(reader.last_commit(end), end)
-                for page in reader.raw_pages(offset, end.offset):
-                    self._disk.write(reader.fd, data := b"".join(page), offset)
-                    offset += len(data)
+                self._write_again(reader, end)
             raise
+
+    def _write_again(self, reader: Reader, end: Position) -> None:
+        """The same bytes over the last commit, so that whoever syncs next has to store them."""
+        offset = reader.start_of(reader.last_commit(end), end)
+        for page in reader.raw_pages(offset, end.offset):
+            self._disk.write(reader.fd, data := b"".join(page), offset)
+            offset += len(data)
 
     @contextmanager
     def staged(self, packed: Iterable[bytes]) -> Iterator[tuple[lines.Frame, int]]:
