@@ -25,29 +25,20 @@ class Node(msgspec.Struct, gc=False):
     parentId: Any = None
     type: Any = None
     message: Any = None
+    inContext: Any = None
 
 
 _decode = msgspec.json.Decoder(Node).decode
 
 
-def _node(line: bytes) -> Node:
-    try:
-        return _decode(line)
-    except msgspec.DecodeError:  # a lone surrogate
-        record = lines.unpack(line)
-        return Node(**{name: record[name] for name in Node.__struct_fields__ if name in record})
-
-
-def _nodes(page: list[bytes]) -> list[Node]:
-    try:
-        return list(map(_decode, page))
-    except msgspec.DecodeError:
-        return list(map(_node, page))
+def _decode_slowly(line: bytes) -> Node:
+    record = lines.unpack(line)
+    return Node(**{name: record[name] for name in Node.__struct_fields__ if name in record})
 
 
 def entry_of(node: Node, line: bytes) -> Record:
     """Enough of an entry to make its messages and to tell its settings."""
-    if node.type == "message":
+    if node.type == "message" and not node.inContext:
         return {"type": "message", "id": node.id, "message": node.message}
     return lines.unpack(line)
 
@@ -86,7 +77,11 @@ def walk(view: SessionView, leaf: str | None, by: int = 0) -> Iterator[tuple[Nod
             raise NotFoundError(f"The parents of entry {wanted!r} form a loop.", code="cycle")
         for page in view.pages(by, backwards=True):
             found = None
-            for node, line in zip(reversed(_nodes(page)), reversed(page), strict=True):
+            for line in reversed(page):
+                try:
+                    node = _decode(line)
+                except msgspec.DecodeError:  # a lone surrogate
+                    node = _decode_slowly(line)
                 if node.id == wanted and node.kind == "entry":
                     yield (found := node), line
                     if (wanted := node.parentId) is None:

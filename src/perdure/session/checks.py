@@ -53,11 +53,7 @@ def _admit_entry(entry: Record, fold: SessionFold, past: Past) -> None:
             )
     elif parent is not None:
         _require_landed(parent, past, "references_missing_parent")
-    if entry["type"] == "message":
-        message = entry["message"]
-        if message.get("stopReason") == "deferred" and message["role"] == "assistant":
-            if not isinstance(message.get("deferred"), dict):
-                raise refuse("invalid_deferred_handle", f"The deferred reply {id!r} has no handle")
+    check_handle(entry)
     if id in fold.promised:
         for record in fold.promised[id]:
             _require_match(record, entry)
@@ -65,6 +61,12 @@ def _admit_entry(entry: Record, fold: SessionFold, past: Past) -> None:
         _require_match(carrier, entry)
         if past.find(keys.CANCELLED + id):
             raise refuse("invalid_queue_cancellation", f"Entry {id!r} was cancelled in its queue")
+
+
+def check_handle(entry: Record) -> None:
+    if entry["type"] == "message" and (message := entry["message"]).get("stopReason") == "deferred":
+        if message["role"] == "assistant" and not isinstance(message.get("deferred"), dict):
+            raise refuse("invalid_deferred_handle", "A deferred reply needs its `deferred` handle")
 
 
 def _admit_record(record: Record, fold: SessionFold, past: Past) -> None:
@@ -79,7 +81,9 @@ def _admit_record(record: Record, fold: SessionFold, past: Past) -> None:
         case "queue_enqueued" if operation and operation.aborting and record["queue"] != "nextRun":
             raise refuse("queue_after_abort", f"Operation {operation.id!r} is being aborted")
         case "queue_cancelled":
-            _check_cancellation(record, past)
+            _check_cancellation(record, lane, past)
+    for target in keys.targets_of(record):  # or it could never land, and its lane would be stuck
+        check_handle(target)
     record.pop("_landed", None)
     for id in promised_by(record):
         if past.has_landed(id) and (entry := past.find(keys.ID + id)):
@@ -151,15 +155,13 @@ def _check_tool_start(record: Record, operation: Operation, past: Past) -> None:
         raise refuse("tool_call_mismatch", f"Entry {assistant_id!r} has no such call at {index}")
 
 
-def _check_cancellation(record: Record, past: Past) -> None:
+def _check_cancellation(record: Record, lane: Lane, past: Past) -> None:
     id = record["entryId"]
-    queued = past.find(keys.PROVISIONED + id)
-    is_queued = queued and queued["type"] == "queue_enqueued" and queued["lane"] == record["lane"]
-    if (
-        not (queued and is_queued)
-        or queued.get("runId") != record.get("runId")
-        or past.has_landed(id)
-    ):
+    queued = past.find(keys.QUEUED + id) or {}
+    is_queued = all(queued.get(field) == record.get(field) for field in ("lane", "runId"))
+    # An open run that took it has to land it, which it could not do after this.
+    is_taken = any(id in each.queues.get("initial", ()) for each in lane.operations)
+    if not is_queued or is_taken or past.has_landed(id):
         raise refuse("invalid_queue_cancellation", f"Entry {id!r} is not waiting in that queue")
 
 

@@ -68,7 +68,8 @@ def messages_of(entry: Record, projectors: Projectors) -> list[JsonObject]:
             message = entry["message"]
             role = message["role"]
             if role == "assistant" and message.get("stopReason") == "deferred":
-                return []
+                if not entry.get("inContext"):  # as it was in the version 3 file that it came from
+                    return []
             if message.get("content") is None and role in _EMPTY_CONTENT:
                 return [message | {"content": _EMPTY_CONTENT[role]}]
             return [message]

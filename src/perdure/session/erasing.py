@@ -15,7 +15,7 @@ ERASED = "[erased]"
 
 _ENTRY_KEEPS = (
     *("kind", "lane", "type", "id", "parentId", "seq", "timestamp"),
-    *("terminate", "outcome", "output", "usage"),
+    *("terminate", "outcome", "output", "usage", "inContext"),
     *("tokensBefore", "firstKeptEntryId", "fromId", "targetId", "customType"),
 )
 _MESSAGE_KEEPS = (
@@ -29,12 +29,15 @@ _HANDLE_KEEPS = ("provider", "modelId", "api", "id", "expiresAt", "pollAfterMs")
 class Eraser:
     """Give `scrub` each line in order. `reply_id` is the reply that a tool's result answers."""
 
-    def __init__(self, entry: Record, reply_id: str | None) -> None:
+    def __init__(self, entry: Record, reply_id: str | None, framework: Json) -> None:
         if entry["type"].endswith("_change"):
             raise InvalidValueError(
                 f"Entry {entry['id']!r} is a {entry['type']}, which has no content to erase."
             )
+        if entry["type"] == "custom" and entry["customType"].partition(".")[0] == framework:
+            raise _belongs_to_framework(entry["id"])
         self._id, self._reply_id = entry["id"], reply_id
+        self._seq: int | None = entry.get("seq") if framework else None
         self._message: JsonObject = entry["message"] if entry["type"] == "message" else {}
         # Every form in which a compaction may have copied it, the edited ones too.
         alone = {"timestamp": None} | entry | {"systemMessage": None, "retainedTail": None}
@@ -42,6 +45,8 @@ class Eraser:
 
     def scrub(self, line: Record) -> Record:
         if line["kind"] == "entry":
+            if self._seq and "holes" in line and 0 <= line["seq"] - self._seq < line.get("span", 1):
+                raise _belongs_to_framework(self._id)
             return self._entry(line)
         if line["kind"] == "record":
             self._record(line)
@@ -98,6 +103,13 @@ class Eraser:
         call = data["assistantEntryId"], data["toolCallId"]
         if call == (self._reply_id, self._message.get("toolCallId")):
             data |= {field: ERASED for field in ("result", "reason") if data.get(field)}
+
+
+def _belongs_to_framework(id: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"Entry {id!r} holds part of a framework's own item, which would not load without it. "
+        "Remove it with the framework, or delete the session."
+    )
 
 
 def _blank_entry(entry: Record) -> Record:

@@ -79,8 +79,8 @@ class SessionFold(Fold):
         else:
             what = line.get("type") or line.get("fact") or ""
             raise VersionError(f"This perdure does not know the {kind} {what!r}.")
-        if kind in ("entry", "record") and (time := line["timestamp"]) > self.updated:
-            self.updated = min(time, LAST_TIME)
+        if kind in ("entry", "record") and self.updated < (time := line["timestamp"]) < LAST_TIME:
+            self.updated = time
 
     def _own(self, name: str) -> Lane:
         """A private copy of a lane, since published folds share theirs."""
@@ -94,10 +94,13 @@ class SessionFold(Fold):
         id, name = entry["id"], entry.get("lane")
         self.entry_count += 1
         if entry["type"] == "message":
-            self._message(entry)
-        if change := setting_of(entry):
-            if change[0] not in self.changes:
-                self.changes = [*self.changes, change[0]]
+            self.message_count += 1
+            if self.title is None and entry["message"]["role"] == "user":
+                self.title = text_of(entry["message"].get("content"))[:120]
+            if "outcome" in entry:
+                self._outcome(entry["outcome"])
+        if (change := setting_of(entry)) and change[0] not in self.changes:
+            self.changes = [*self.changes, change[0]]
         if id in self.promised:
             for other in {record["lane"] for record in self.promised.pop(id)} - {name}:
                 self._land(self._own(other), entry, is_own=False)
@@ -106,13 +109,11 @@ class SessionFold(Fold):
             lane.leaf, lane.leaf_by = id, entry["seq"]
             if change:
                 lane.settings = {**lane.settings, change[0]: change[1]}
-            self._land(lane, entry, is_own=True)
+            if lane.operations or lane.next_run:
+                self._land(lane, entry, is_own=True)
 
-    def _message(self, entry: Record) -> None:
-        self.message_count += 1
-        if self.title is None and entry["message"]["role"] == "user":
-            self.title = text_of(entry["message"].get("content"))[:120]
-        if isinstance(outcome := entry.get("outcome"), dict) and "call" in outcome:
+    def _outcome(self, outcome: object) -> None:
+        if isinstance(outcome, dict) and "call" in outcome:
             self.unknown = {
                 call: key for call, key in self.unknown.items() if call != outcome["call"]
             }

@@ -7,6 +7,7 @@ from perdure.plain import JsonObject
 ID = "id:"
 # The rest are followed by the id of what they concern.
 PROVISIONED = "provisioned:"  # an entry, in the records that carried it before it landed
+QUEUED = "queued:"  # an entry
 CANCELLED = "cancelled:"  # an entry
 FINISHED = "finished:"  # an operation
 DECIDED = "decided:"  # a tool call
@@ -43,6 +44,8 @@ def keys_of(line: Record) -> list[str]:
             keys.append(tool_key(line))
         case "operation_finished":
             keys.append(FINISHED + line["runId"])
+        case "queue_enqueued":
+            keys += (PROVISIONED + line["target"]["id"], QUEUED + line["target"]["id"])
         case "queue_cancelled":
             keys.append(CANCELLED + line["entryId"])
         case "extension" if line["name"] == "decision":

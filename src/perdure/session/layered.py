@@ -17,7 +17,7 @@ class Layered(MutableMapping[str, V]):
 
     def copy(self) -> Self:
         other = object.__new__(type(self))
-        if (size := len(self._new)) > 16 and size * size > len(self._old):
+        if (size := len(self._new)) > 16 and size * size > len(self._old):  # balances both costs
             other._old, other._new = self.whole(), {}
         else:
             other._old, other._new = self._old, self._new.copy()

@@ -6,9 +6,10 @@ from perdure.log import Draft, Record
 from perdure.plain import Json, JsonObject
 from perdure.session import keys
 from perdure.session.branch import find_lane, settings_at
-from perdure.session.checks import admit, payload
+from perdure.session.checks import admit, check_handle, payload
 from perdure.session.fold import Lane, SessionFold
 from perdure.session.operation import Call, Operation
+from perdure.session.shapes import check_message
 
 
 class Writer:
@@ -44,6 +45,24 @@ class Writer:
         line["parentId"], line["timestamp"] = self.fold.lanes[self.name].leaf, self.now
         admit(line, self.fold, self)
         self._fresh.discard(id)
+        return self.draft.add(line)
+
+    def message(self, message: JsonObject) -> Record:
+        """`write` a message under a new id. With no operation open, only it can be at fault."""
+        lane = self.fold.lanes[self.name]
+        if lane.operations:
+            return self.write({"type": "message", "id": self.new_id(), "message": message})
+        check_message(message)
+        line = {
+            "kind": "entry",
+            "lane": self.name,
+            "type": "message",
+            "id": new_id(),
+            "message": message,
+            "parentId": lane.leaf,
+            "timestamp": self.now,
+        }
+        check_handle(line)
         return self.draft.add(line)
 
     def write(self, provisioned: JsonObject) -> Record:

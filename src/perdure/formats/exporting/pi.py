@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from perdure.formats.exporting.source import Source, iso, json_line
+from perdure.formats.importing.v3 import CUSTOM
 from perdure.log import Record
 from perdure.plain import JsonObject
 from perdure.session.branch import walk
 from perdure.session.copying import shared_header
+from perdure.session.shapes import ENTRIES
 
-V3_PREFIX = "pi.v3."  # of the custom entries in which import keeps the types that v4 lacks
-_V3_TYPES = ("message", "model_change", "thinking_level_change", "compaction", "branch_summary")
 _REPLY_FIELDS = {"api", "provider", "model", "usage", "stopReason"}
 
 
@@ -28,6 +28,7 @@ def write_pi(source: Source) -> Iterator[bytes]:
 
 def _header(header: JsonObject) -> JsonObject:
     del header["kind"], header["version"]
+    _restore_aside(header)
     if "legacyParentSessionPath" in header:
         header["parentSession"] = header.pop("legacyParentSessionPath")
     ours = {"type": "session", "version": 3, "timestamp": iso(header.pop("createdAt"))}
@@ -92,6 +93,7 @@ class _Tree:
     def _node(self, entry: Record) -> JsonObject:
         del entry["kind"], entry["seq"]
         entry.pop("lane", None)
+        _restore_aside(entry)
         if entry["type"] == "active_tools_change":
             self._source.lost["Changes of active tools become custom entries: {}."] += 1
             data = {"activeToolNames": entry.pop("activeToolNames")}
@@ -112,7 +114,8 @@ class _Tree:
                 self._source.lost[
                     "Replies lack fields that pi's screen expects, such as usage and model: {}."
                 ] += 1
-            if reply.get("stopReason") == "deferred":  # pi would send it to the model
+            # pi shows a deferred reply to the model, which we do only if it came from pi.
+            if reply.get("stopReason") == "deferred" and not entry.pop("inContext", False):
                 return [_hiding(entry["id"])]
         return []
 
@@ -136,14 +139,20 @@ class _Tree:
         return tail + hidden
 
 
+def _restore_aside(fields: JsonObject) -> None:
+    """Import sets aside the unknown fields whose names mean something in version 4."""
+    if isinstance(fields.get("pi.v3"), dict):
+        fields |= fields.pop("pi.v3")
+
+
 def _hiding(id: str) -> JsonObject:
     return {"type": "context_edit", "targetId": id, "replacement": None}
 
 
 def _unwrapped(entry: Record) -> JsonObject | None:
     """The node that import wrapped in this custom entry, if it is one."""
-    prefix, _, node_type = entry["customType"].partition(V3_PREFIX)
-    if prefix or node_type in ("", "session", *_V3_TYPES) or type(entry.get("data")) is not dict:
+    prefix, _, node_type = entry["customType"].partition(CUSTOM)
+    if prefix or node_type in ("", "session", *ENTRIES) or type(entry.get("data")) is not dict:
         return None
     place = {name: value for name, value in entry.items() if name not in ("customType", "data")}
     return {**entry["data"], **place, "type": node_type}

@@ -87,7 +87,8 @@ class Rewriting(Handle):
             view = self.journal.read()
             entry = _entry_or_target(view, entry_id)
             _require_no_call_to_run(view, entry_id)
-            eraser = Eraser(entry, _reply_to(view, entry))
+            framework = (view.header.get("metadata") or {}).get("framework")
+            eraser = Eraser(entry, _reply_to(view, entry), framework)
             # The torn bytes go too, so the doubt that they raise has to be written down.
             notes = view.fold.after_tear(now_ms()) if view.position and view.position.torn else []
             self.journal.replace(

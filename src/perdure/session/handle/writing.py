@@ -22,19 +22,17 @@ from perdure.waiting import twin
 class Writing(Handle):
     def append(self, message: Message | Mapping[str, Any] | str, *, id: str | None = None) -> Entry:
         """Add a message. One that is sent twice with the same `id` counts once."""
-        return self._write({"type": "message", "message": as_message(message)}, id)
+        copy = as_message(message)
+        if id is None:
+            return Entry(self.commit(lambda writer: writer.message(copy)))
+        return self._write({"type": "message", "message": copy}, id)
 
     def extend(self, messages: Iterable[Message | Mapping[str, Any] | str]) -> list[Entry]:
         """Add all of the messages or none."""
         if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
             raise InvalidValueError("`extend` takes a list of messages. For one, use `append`.")
         copies = [as_message(message) for message in messages]
-
-        def decide(writer: Writer) -> list[Entry]:
-            entries = ({"type": "message", "id": writer.new_id(), "message": m} for m in copies)
-            return [Entry(writer.write(entry)) for entry in entries]
-
-        return self.commit(decide)
+        return self.commit(lambda writer: [Entry(writer.message(copy)) for copy in copies])
 
     def append_custom(self, custom_type: str, data: Json = None, *, id: str | None = None) -> Entry:
         """Add data of your own. The model sees it only through a projector for its type."""
