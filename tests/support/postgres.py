@@ -67,7 +67,7 @@ class Endpoint:
 
 
 class Server(Endpoint):
-    stop_signal = signal.SIGTERM
+    stop_signal = signal.SIGKILL
     process = None
 
     def __enter__(self):

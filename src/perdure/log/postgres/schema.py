@@ -8,6 +8,7 @@ from perdure.errors import VersionError
 from perdure.log.postgres.wire import Wire
 
 VERSION = 1
+_PARTS = ("tables", "reading", "writing", "leases")
 
 # `create schema if not exists` would need the privilege to create one even if it exists.
 _PRELUDE = """
@@ -44,7 +45,8 @@ def is_installed(wire: Wire, name: str, where: str) -> bool:
 
 def install(wire: Wire, name: str, where: str) -> None:
     """Of several processes that try at once, one succeeds and the others find its work."""
-    script = files(__package__).joinpath("schema.sql").read_text("utf-8")
+    folder = files(__package__) / "sql"
+    script = "".join((folder / f"{part}.sql").read_text("utf-8") for part in _PARTS)
     script = _PRELUDE.format(name=name) + script.replace("perdure.", f'"{name}".')
     try:
         wire.script(f'{script}\nselect "{name}".durably()')

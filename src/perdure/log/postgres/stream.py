@@ -1,4 +1,4 @@
-"""One stream as rows. Its half of each operation is a function in schema.sql."""
+"""One stream as rows. Its half of each operation is a function in sql/."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
