@@ -81,8 +81,9 @@ def test_a_failure_half_way_publishes_nothing(store, write):
 def test_unknown_fields_and_types_are_kept(store, write):
     header = HEADER | {"parentSession": "/old.jsonl", "mood": "fine"}
     odd = entry(1, type="hologram", kind="3d")
-    import_file(store, write(header, entry(0, extra=[1], lane="left"), odd))
+    report = import_file(store, write(header, entry(0, extra=[1], lane="left"), odd))
 
+    assert (found(report), report.is_damaged) == ([(3, "unknown_type")], False)
     session = store.session("s")
     stored = session.journal.read().header
     assert (stored["mood"], stored["legacyParentSessionPath"]) == ("fine", "/old.jsonl")
@@ -232,6 +233,12 @@ def test_a_file_that_lost_its_header_is_named_after_itself(store, write):
     report = import_file(store, write(b"###", entry(0), entry(1), name="mine.jsonl"))
 
     assert (found(report), texts(store, "mine")) == ([(1, "invalid_header")], ["m0", "m1"])
+
+
+def test_a_title_above_the_header_is_reported(store, write):
+    report = import_file(store, write(b"# my session", HEADER, entry(0)))
+
+    assert (found(report), texts(store)) == ([(1, "invalid_json")], ["m0"])
 
 
 def test_a_folder_is_imported_file_by_file_and_can_be_repeated(store, tmp_path, write):

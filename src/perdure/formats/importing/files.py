@@ -181,10 +181,11 @@ def _theirs(
     raws: Iterable[bytes], format: str, has_header: bool, problems: list[Problem]
 ) -> tuple[JsonObject | None, Iterator[Item]]:
     items, header = source.items(raws, problems), None
-    first = next(items)
-    if has_header and not isinstance(first, Gap):
-        header = first[1] if format == "v4" else v3.header_of(first[1])
+    if has_header:
+        found = next(item[1] for item in items if not isinstance(item, Gap) and item[1])
+        header = found if format == "v4" else v3.header_of(found)
     else:
+        first = next(items)
         remedy = "A new one is made, and the session is named after the file"
         problems[:] = [Problem(1, "invalid_header", "The header is lost", remedy)]
         if not isinstance(first, Gap) and "cwd" not in first[1]:

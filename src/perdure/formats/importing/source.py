@@ -26,10 +26,10 @@ def raw_lines(file: BinaryIO, size: int | None, progress: Progress | None) -> It
 
 
 def format_of(raws: Iterable[bytes], where: str) -> tuple[str, bool]:
-    """The format that the first lines are in, and whether they begin with its header."""
+    """The format that the first lines are in, and whether its header is among them."""
     first = list(islice(filter(None, (raw.removeprefix(BOM_UTF8).strip() for raw in raws)), 3))
     records = [_object(raw) for raw in first]
-    header = records[0] if records else None
+    header = next(filter(None, records), None)  # a title or a fence may stand above it
     if any(lines.frame_of(raw) for raw in first) or "perdure" in (header or ()):
         return "perdure", True
     if header and header.get("kind") == "header":
@@ -55,9 +55,11 @@ def format_of(raws: Iterable[bytes], where: str) -> tuple[str, bool]:
 
 def _version(header: Record, known: tuple[int, ...], where: str) -> str:
     version = header.get("version")
-    if type(version) is not int or version not in known:
+    if type(version) is not int:
+        raise VersionError(f"The version of {where} must be a whole number, not {version!r:.40}.")
+    if version not in known:
         raise VersionError(
-            f"{where} is a session of version {version!r:.40}, which this perdure does not read."
+            f"{where} is a session of version {version!s:.40}, which this perdure does not read."
         )
     return f"v{version}"
 

@@ -39,7 +39,7 @@ def milliseconds(time: Json) -> int | None:
 def converted(items: Iterable[Item], version: int, problems: list[Problem]) -> Iterator[Item]:
     """The entries, each after the record of its usage, and then the name and the labels."""
     facts: dict[str | None, tuple[int, Record]] = {}
-    time = 0
+    time, met = 0, {"label", "session_info", "usage"}
     for item in _chained(items) if version == 1 else items:
         if isinstance(item, Gap):
             item.kind = item.lane = None
@@ -65,6 +65,11 @@ def converted(items: Iterable[Item], version: int, problems: list[Problem]) -> I
         elif type(entry_type) is str and entry_type not in _SHARED_TYPES:
             cause = str(entry.get("kind", "adjustment")) if entry_type == "usage" else None
             _note_fact(line, entry, facts)
+            if entry_type not in met:
+                met.add(entry_type)
+                detail = f"The type {entry_type!r:.80} is unknown"
+                remedy = "Entries of it are kept as custom ones, which a model is not shown"
+                problems.append(Problem(line, "unknown_type", detail, remedy, False))
             entry = _custom(entry)
         if cause and spender.get("usage") is not None:
             yield from _usage(line, entry, spender, cause, problems)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
+from perdure.agent.entries import call_print, key_of
 from perdure.log import Record
 from perdure.plain import JsonObject
 from perdure.session import keys
@@ -40,6 +41,8 @@ def placeholder(id: str, parent: str | None, ledger: Ledger, later: list[Record]
     calls = _calls(id, own, later)
     if promise.get("type") == "tool_started":
         message = _result(promise["toolCallId"], promise["toolName"])
+        same = call_print(promise["toolName"], promise["effectiveArgs"])
+        entry["outcome"] = {"call": same, "key": key_of(promise), "known": False}
     elif step == "assistant" or calls:
         content = [{"type": "text", "text": LOST}, *calls]
         stop = "toolUse" if calls else "stop"
