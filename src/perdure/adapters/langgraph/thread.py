@@ -1,0 +1,162 @@
+"""An index of one thread's session, and the cache that keeps a few of them in memory.
+
+A thread's lines are messages and records. Those with a `key` hold a value, once; checkpoints and
+writes name values by their keys. The main lane has the messages in the order they were made.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from perdure import plain
+from perdure.adapters.sessions import Sessions
+from perdure.log import Record, lines
+from perdure.plain import JsonObject
+from perdure.session.branch import SessionView
+from perdure.session.writer import Writer
+from perdure.store import Store
+
+T = TypeVar("T")
+
+FRAMEWORK = "langgraph"
+CHECKPOINT, WRITES, VALUE = "langgraph.checkpoint", "langgraph.writes", "langgraph.value"
+GUARD = "langgraph.guard"
+
+CACHED_BYTES = 48 << 20
+CACHED_THREADS = 1024
+
+
+class Thread:
+    """Lines are kept as bytes: small, and each reader gets a copy."""
+
+    def __init__(self) -> None:
+        self.mutex = threading.RLock()
+        self.reset()
+
+    def reset(self, generation: str | None = None) -> None:
+        self._generation = generation
+        self.seq = self.size = 0
+        self.values: dict[str, bytes] = {}
+        self.named: set[str] = set()  # keys of messages that came without an id and have got one
+        self.checkpoints: dict[str, dict[str, bytes]] = {}  # by namespace and id
+        self.hidden: set[tuple[str, str]] = set()  # deleted, but a DeltaChannel builds on them
+        self.latest: dict[str, str] = {}
+        self._writes: dict[tuple[str, str], list[bytes]] = {}
+        self.namespaces: dict[str, str] = {}  # of each checkpoint
+        self.sites: dict[str, JsonObject] = {}  # guarded calls, by where they were made
+        self.calls: dict[str, list[JsonObject]] = {}  # and by what they were
+        self.has_erased = False
+        self.anchor: str | None = None  # the root checkpoint that the main lane goes on from
+
+    def catch_up(self, view: SessionView) -> None:
+        generation = view.position and view.position.generation
+        if generation != self._generation or view.seq < self.seq:
+            self.reset(generation)
+        for page in view.pages(self.seq + 1) if view.seq > self.seq else ():
+            for line in page:
+                self._take(lines.unpack(line), line)
+
+    def committed(self, records: list[Record]) -> None:
+        """Spares reading back our own commit, which followed the last `catch_up`."""
+        if self._generation:
+            for record in records:
+                self._take(record, plain.encode(record))
+
+    def _take(self, record: Record, line: bytes) -> None:
+        name, data = record.get("name"), record.get("data", record)
+        if name == CHECKPOINT:
+            namespace, id = data["ns"], data["id"]
+            self.checkpoints.setdefault(namespace, {})[id] = line
+            self.namespaces[id] = namespace
+            if data.get("hidden"):
+                self.hidden.add((namespace, id))
+            else:
+                self.latest[namespace] = max(id, self.latest.get(namespace, id))
+            if not namespace:
+                self.anchor = id
+        elif name == WRITES:
+            self._writes.setdefault((data["ns"], data["id"]), []).append(line)
+            if data.get("anchors"):
+                self.anchor = data["id"]
+        elif name == GUARD:
+            self.sites[data["site"]] = data
+            self.calls.setdefault(data["call"], []).append(data)
+        elif "erased" in record:
+            self.has_erased = True
+        elif key := key_of(record):
+            self.values[key] = line
+            if name == VALUE and isinstance(data["value"], dict) and "named" in data["value"]:
+                self.named.add(data["value"]["named"])
+        self.seq, self.size = record["seq"], self.size + len(line)
+
+    def checkpoint(self, namespace: str, id: str | None) -> JsonObject | None:
+        line = self.checkpoints.get(namespace, {}).get(id or "")
+        return plain.decode(line)["data"] if line else None
+
+    def visible(self) -> Iterator[tuple[str, str]]:
+        for namespace, ids in self.checkpoints.items():
+            yield from ((namespace, id) for id in ids if (namespace, id) not in self.hidden)
+
+    def ancestors(self, checkpoint: JsonObject) -> Iterator[JsonObject]:
+        seen = {checkpoint["id"]}
+        while parent := self.checkpoint(checkpoint["ns"], checkpoint["parent"]):
+            if parent["id"] in seen:
+                return
+            seen.add(parent["id"])
+            yield (checkpoint := parent)
+
+    def writes(self, namespace: str, id: str) -> Iterator[JsonObject]:
+        return (plain.decode(line)["data"] for line in self._writes.get((namespace, id), ()))
+
+
+def key_of(record: Record) -> str | None:
+    return (record["data"] if record.get("name") == VALUE else record).get("key")
+
+
+class Threads:
+    """A store's threads. Those used last stay in memory, and others are read again when needed."""
+
+    def __init__(self, store: Store) -> None:
+        self.sessions = Sessions(store, FRAMEWORK)
+        self._threads: OrderedDict[str, tuple[Thread, int]] = OrderedDict()
+        self._size = 0
+        self._mutex = threading.Lock()
+
+    @contextmanager
+    def reading(self, id: str) -> Iterator[Thread]:
+        with self._using(id) as thread:
+            thread.catch_up(self.sessions.read(id))
+            yield thread
+
+    def commit(self, id: str, write: Callable[[Thread, Writer], T]) -> T:
+        def decide(writer: Writer) -> tuple[T, list[Record]]:
+            thread.catch_up(writer.draft.view)
+            return write(thread, writer), writer.draft.records
+
+        with self._using(id) as thread:
+            result, records = self.sessions.commit(id, decide)
+            thread.committed(records)
+        return result
+
+    @contextmanager
+    def _using(self, id: str) -> Iterator[Thread]:
+        with self._mutex:
+            thread = (self._threads.get(id) or self._threads.setdefault(id, (Thread(), 0)))[0]
+        try:
+            with thread.mutex:
+                yield thread
+        finally:
+            self._used(id, thread)
+
+    def _used(self, id: str, thread: Thread) -> None:
+        with self._mutex:
+            self._size += thread.size - self._threads.pop(id, (None, 0))[1]
+            self._threads[id] = thread, thread.size
+            while len(self._threads) > (1 if self._size > CACHED_BYTES else CACHED_THREADS):
+                self._size -= self._threads.popitem(last=False)[1][1]
+
+    def forget(self, id: str) -> None:
+        with self._mutex:
+            self._size -= self._threads.pop(id, (None, 0))[1]

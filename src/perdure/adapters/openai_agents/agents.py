@@ -1,0 +1,148 @@
+"""A copy of an agent, and of all that it hands off to, whose calls are steps."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from copy import copy
+from typing import Any, TypeVar
+
+from agents import (
+    Agent,
+    ApplyPatchTool,
+    ComputerTool,
+    CustomTool,
+    FunctionTool,
+    Handoff,
+    LocalShellTool,
+    ModelBehaviorError,
+    ModelProvider,
+    MultiProvider,
+    RunContextWrapper,
+    ShellTool,
+    Tool,
+    ToolOutputFileContent,
+    ToolOutputImage,
+    ToolOutputText,
+)
+from agents.tool import (
+    maybe_invoke_function_tool_failure_error_function,
+    set_function_tool_failure_error_function,
+)
+from agents.tool_context import ToolContext
+from pydantic_core import to_jsonable_python
+
+from perdure import plain
+from perdure.adapters.items import exact_copy
+from perdure.adapters.openai_agents.model import RecordedModel
+from perdure.adapters.steps import Recover, Tools
+from perdure.errors import InvalidValueError
+from perdure.plain import Json
+from perdure.workflows import in_workflow
+
+T = TypeVar("T")
+
+_UNWRAPPABLE = (ApplyPatchTool, ComputerTool, CustomTool, LocalShellTool, ShellTool)
+_RICH = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
+
+
+def durable(
+    agent: Agent[T],
+    *,
+    safe: Collection[str] = (),
+    recover: Mapping[str, Recover] | None = None,
+    model_provider: ModelProvider | None = None,
+) -> Agent[T]:
+    """An agent whose model and tool calls are steps when a workflow runs it.
+
+    A tool that was cut off never runs again, unless `safe` names it or `recover` has a function
+    for it. `model_provider` looks up the models that are given by name.
+    """
+    return _Copier(Tools(safe, recover), model_provider or MultiProvider()).agent(agent)
+
+
+class _Copier:
+    def __init__(self, tools: Tools, provider: ModelProvider) -> None:
+        self._tools, self._provider = tools, provider
+        self._copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}  # handoffs may go in circles
+
+    def agent(self, original: Agent[T]) -> Agent[T]:
+        if id(original) in self._copies:
+            return self._copies[id(original)][1]
+        if isinstance(original.model, RecordedModel):
+            return original
+        agent = original.clone(
+            model=RecordedModel(original.name, original.model, self._provider),
+            model_settings=original.model_settings,
+            tools=[self._tool(tool) for tool in original.tools],
+        )
+        self._copies[id(original)] = original, agent
+        agent.handoffs = [
+            self.agent(each) if isinstance(each, Agent) else self._handoff(each)
+            for each in original.handoffs
+        ]
+
+        async def get_mcp_tools(run_context: RunContextWrapper[T]) -> list[Tool]:
+            return [self._tool(tool) for tool in await original.get_mcp_tools(run_context)]
+
+        if original.mcp_servers:
+            agent.get_mcp_tools = get_mcp_tools  # type: ignore[method-assign]
+        return agent
+
+    def _handoff(self, original: Handoff[T, Any]) -> Handoff[T, Any]:
+        async def invoke(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
+            return self.agent(await original.on_invoke_handoff(context, arguments))
+
+        handoff = copy(original)
+        handoff.on_invoke_handoff = invoke
+        return handoff
+
+    def _tool(self, original: Tool) -> Tool:
+        if isinstance(original, _UNWRAPPABLE):
+            raise InvalidValueError(
+                f"A {type(original).__name__} cannot be made a step, so a replay would run it "
+                "again. Give the agent a function tool in its place."
+            )
+        if not isinstance(original, FunctionTool):
+            return original  # it runs at the provider, within the model's step
+        # The SDK would turn an exception into a result, and the step has to know of it.
+        raising = set_function_tool_failure_error_function(copy(original), None)
+
+        def dump(output: Any) -> Json:
+            return _recorded(output, original)
+
+        async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+            async def body() -> Json:
+                return dump(await raising.on_invoke_tool(context, arguments))
+
+            if not in_workflow():
+                return await original.on_invoke_tool(context, arguments)
+            try:
+                return await self._tools.step(
+                    original.qualified_name, _parsed(arguments), body, dump, (ModelBehaviorError,)
+                )
+            except Exception as error:
+                told = await maybe_invoke_function_tool_failure_error_function(
+                    function_tool=original, context=context, error=error
+                )
+                if told is None or raising.on_invoke_tool is original.on_invoke_tool:
+                    raise
+                return told
+
+        tool = copy(original)
+        tool.on_invoke_tool = invoke
+        return tool
+
+
+def _parsed(arguments: str) -> Json:
+    with suppress(ValueError):
+        return plain.checked(plain.decode(arguments.encode()))
+    return arguments
+
+
+def _recorded(output: Any, tool: FunctionTool) -> Json:
+    """The output in a form that gives the model just what the output itself would."""
+    with suppress(ValueError):
+        return exact_copy(output)
+    parts = output if isinstance(output, list | tuple) else [output]
+    if tool.output_json_schema or (parts and all(isinstance(part, _RICH) for part in parts)):
+        return to_jsonable_python(output, exclude_none=not tool.output_json_schema)
+    return str(output)

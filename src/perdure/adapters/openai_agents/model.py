@@ -1,0 +1,101 @@
+"""A model whose replies are recorded."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import cached_property
+from typing import Any, get_args
+
+from agents import Model, ModelProvider, ModelResponse, Usage
+from agents.items import TResponseStreamEvent
+from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import BaseModel, TypeAdapter
+
+from perdure.adapters.steps import model_step
+from perdure.plain import Json
+from perdure.workflows import in_workflow
+
+_USAGE = TypeAdapter(Usage)
+_PLAIN_FIELDS = ("response_id", "request_id", "raw_usage", "checkpoint_reason", "end_turn")
+_EVENTS = {
+    get_args(cls.model_fields["type"].annotation)[0]: cls
+    for cls in get_args(get_args(ResponseStreamEvent)[0])
+}
+# A replay streams whole items, and not the pieces that they came in.
+_REPLAYED = (
+    "response.output_item.done",
+    "response.completed",
+    "response.incomplete",
+    "response.failed",
+    "error",
+)
+
+
+class RecordedModel(Model):
+    def __init__(self, agent: str, model: Model | str | None, provider: ModelProvider) -> None:
+        self._step, self._given, self._provider = f"{agent}: model", model, provider
+
+    @cached_property
+    def _model(self) -> Model:
+        """Looked up late, as the runner does, so that defining an agent needs no API key."""
+        given = self._given
+        return given if isinstance(given, Model) else self._provider.get_model(given)
+
+    async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
+        async def body() -> Json:
+            reply = await self._model.get_response(*args, **kwargs)
+            return {name: getattr(reply, name) for name in _PLAIN_FIELDS} | {
+                "output": list(map(_dumped, reply.output)),
+                "usage": _USAGE.dump_python(reply.usage, mode="json"),
+            }
+
+        if not in_workflow():
+            return await self._model.get_response(*args, **kwargs)
+        reply = await model_step(self._step, body, lambda reply: reply["usage"]["total_tokens"])
+        reply["output"] = Response.model_construct(output=reply["output"]).output
+        return ModelResponse(**reply | {"usage": _USAGE.validate_python(reply["usage"])})
+
+    def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
+        stream = self._recorded_stream if in_workflow() else self._model.stream_response
+        return stream(*args, **kwargs)
+
+    async def _recorded_stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        live: asyncio.Queue[Any] = asyncio.Queue()
+
+        async def body() -> Json:
+            kept = []
+            async for event in self._model.stream_response(*args, **kwargs):
+                live.put_nowait(event)
+                if event.type in _REPLAYED:
+                    kept.append(_dumped(event))
+            return kept
+
+        step = asyncio.create_task(model_step(self._step, body, _tokens_streamed))
+        step.add_done_callback(lambda _: live.put_nowait(None))
+        try:
+            was_live = False
+            while (event := await live.get()) is not None:
+                was_live = True
+                if event.type in _REPLAYED[1:]:
+                    await step  # nobody acts on a reply that is not yet recorded
+                yield event
+            kept = await step
+            for event in () if was_live else kept:
+                yield _EVENTS[event["type"]].model_construct(**event)
+        finally:
+            step.cancel()
+
+    def get_retry_advice(self, request: ModelRetryAdviceRequest) -> ModelRetryAdvice | None:
+        return self._model.get_retry_advice(request)
+
+    async def close(self) -> None:
+        await self._model.close()
+
+
+def _dumped(value: BaseModel) -> Json:
+    return value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+
+
+def _tokens_streamed(events: Json) -> int:
+    usages = (event.get("response", {}).get("usage") or {} for event in events)
+    return sum(usage.get("total_tokens") or 0 for usage in usages)

@@ -1,0 +1,142 @@
+"""Pydantic AI's durable execution, with a workflow's steps as its units."""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from datetime import timedelta
+from typing import Any
+
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    CapabilityOperationId,
+    DurabilityEngineSpec,
+    DurableOperationId,
+    ExternalEventError,
+    ExternalEventWaiter,
+    JournalCallableOperationBackend,
+    ModelRequestId,
+    RoleBasedOperationConfig,
+    ToolsetCallToolId,
+    conversation_id_from_run_id,
+)
+from pydantic_ai.tools import AgentDepsT
+from pydantic_core import to_jsonable_python
+
+from perdure import workflows
+from perdure.adapters.steps import Recover, Tools, model_step, outlined
+from perdure.plain import Json
+from perdure.workflows.errors import Halt
+
+# A plain result is recorded as itself, so that a person can give one. Any other is under this.
+_OUTCOME = "pydantic_ai.outcome"
+
+
+class PerdureDurability(BaseDurabilityCapability[AgentDepsT]):
+    """Makes an agent's model and tool calls steps when a workflow runs it.
+
+    A tool that was cut off never runs again, unless `safe` names it or `recover` has a function
+    for it. The other options are those of Pydantic AI's own durability capabilities.
+    """
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="perdure",
+        durable_unit_noun="step",
+        durable_container_noun="workflow",
+        codec=JSON_CODEC,
+        control_flow_error_types=(Halt,),
+        unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
+    )
+
+    def __init__(
+        self,
+        *,
+        safe: Collection[str] = (),
+        recover: Mapping[str, Recover] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self._tools = Tools(safe, recover)
+
+    @property
+    def in_durable_context(self) -> bool:
+        return workflows.in_workflow()
+
+    def get_durable_operation_backend(self) -> "_Steps":
+        return _Steps(self.name, self.default_model_id, self._tools)
+
+    def get_default_run_id(self) -> str | None:
+        return str(workflows.uuid()) if self.in_durable_context else None
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        return conversation_id_from_run_id(run_id) if self.in_durable_context else None
+
+    async def durable_sleep(self, seconds: float) -> None:
+        await workflows.asleep(seconds)
+
+    def external_event_waiter(self) -> ExternalEventWaiter:
+        return _Signals()
+
+
+class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
+    def __init__(self, agent: str, model_id: str | None, tools: Tools) -> None:
+        config = RoleBasedOperationConfig[dict[str, Any]](
+            model={}, event={}, capability={}, tool={}
+        )
+        super().__init__(agent_name=agent, default_model_id=model_id, config=config)
+        self._tools = tools
+
+    async def execute(
+        self,
+        *,
+        operation_id: DurableOperationId,
+        name: str,
+        body: Callable[[], Awaitable[object]],
+        cache_key: tuple[Any, ...],
+        config: dict[str, Any],
+    ) -> object:
+        match operation_id:
+            case ToolsetCallToolId():
+                return await self._call_tool(cache_key[0], cache_key[1], body)
+            case CapabilityOperationId(capability_id=capability, operation=operation):
+                # It may be anything, a shell command included, so it counts as a tool.
+                replay = self._tools.replay(f"{capability}.{operation}")
+                return await workflows.acall_step(name, None, body, replay=replay)
+            case ModelRequestId():
+                return await model_step(name, body, _tokens)
+        return await workflows.acall_step(name, None, body, replay="safe")
+
+    async def _call_tool(
+        self, tool: str, arguments: Any, body: Callable[[], Awaitable[Any]]
+    ) -> object:
+        async def run() -> Json:
+            outcome = await body()
+            is_plain = outcome.keys() == {"kind", "result"} and outcome["kind"] == "tool_return"
+            return outcome["result"] if is_plain else {_OUTCOME: outcome}
+
+        recorded = await self._tools.step(tool, outlined(arguments), run, to_jsonable_python)
+        if isinstance(recorded, dict) and recorded.keys() == {_OUTCOME}:
+            return recorded[_OUTCOME]
+        return {"kind": "tool_return", "result": recorded}
+
+
+class _Signals(ExternalEventWaiter):
+    """A resume token is the name of a signal to the run."""
+
+    async def wait(
+        self, name: str, *, ask: Callable[[str], Awaitable[Json]], timeout: timedelta | None
+    ) -> Json:
+        token = f"{name}:{workflows.uuid()}"
+
+        async def body() -> Json:
+            return await ask(token)
+
+        if (answer := await workflows.acall_step(name, None, body)) is not None:
+            return answer
+        try:
+            return await workflows.await_signal(token, timeout=timeout)
+        except workflows.TimedOutError as error:
+            raise ExternalEventError(str(error)) from error
+
+
+def _tokens(reply: Json) -> int:
+    usage = reply.get("response", reply).get("usage") or {}
+    return int(usage.get("input_tokens", 0) + usage.get("output_tokens", 0))

@@ -1,0 +1,88 @@
+"""The sessions that belong to one framework. Their metadata says which."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from perdure.errors import ConflictError
+from perdure.log import Moved
+from perdure.plain import Json, JsonObject
+from perdure.session.branch import SessionView
+from perdure.session.fold import SESSIONS
+from perdure.session.handle import Session
+from perdure.session.writer import Writer
+from perdure.store import Store
+from perdure.store.sessions import SessionSummary
+
+T = TypeVar("T")
+
+# Its leaf holds what a framework keeps beside the conversation, so no search is needed for it.
+NOTES = "notes"
+
+
+class Sessions:
+    """Ids are shared with all other sessions, so none is read or changed unless it is ours."""
+
+    def __init__(self, store: Store, framework: str) -> None:
+        self.store, self.framework = store, framework
+
+    def session(self, id: str, **metadata: Json) -> Session:
+        header = {"metadata": {"framework": self.framework, **metadata}}
+        return Session(self.store.log.journal(SESSIONS, id), header=header)
+
+    def listed(self, prefix: str = "", **metadata: Json) -> list[SessionSummary]:
+        return self.store.sessions(prefix=prefix, metadata={"framework": self.framework} | metadata)
+
+    def read(self, id: str) -> SessionView:
+        return self.owned(self.session(id).journal.read())
+
+    def commit(self, id: str, decide: Callable[[Writer], T], **metadata: Json) -> T:
+        def checked(writer: Writer) -> T:
+            self.owned(writer.draft.view)
+            return decide(writer)
+
+        return self.session(id, **metadata).commit(checked)
+
+    def delete(self, id: str) -> None:
+        self.rewrite(id, lambda _: None)
+
+    def rewrite(self, id: str, change: Callable[[SessionView], list[JsonObject] | None]) -> None:
+        """Replace a session's lines, or with None the session, losing no write made meanwhile."""
+        journal = self.session(id).journal
+        while True:
+            stamp = journal.stream.stamp()
+            view = self.owned(journal.read())
+            try:
+                records = change(view)
+                if stamp and records is None:
+                    journal.delete(stamp)
+                elif stamp and records is not None:
+                    journal.replace(stamp, view.header, records)
+                return
+            except Moved:
+                continue
+
+    def owned(self, view: SessionView) -> SessionView:
+        if view.position and (view.header.get("metadata") or {}).get("framework") != self.framework:
+            raise ConflictError(
+                f"Session {view.stream.id!r} was not made by the {self.framework} adapter, and "
+                "was left as it is. Use another id, or another store."
+            )
+        return view
+
+    def note(self, writer: Writer, data: JsonObject) -> None:
+        """Replace the session's note."""
+        if NOTES not in writer.fold.lanes:
+            writer.move(NOTES, None)
+        notes = Writer(writer.draft, NOTES)
+        custom_type = f"{self.framework}.note"
+        notes.entry(
+            {"type": "custom", "id": notes.new_id(), "customType": custom_type, "data": data}
+        )
+
+
+def note_of(view: SessionView) -> JsonObject | None:
+    lane = view.fold.lanes.get(NOTES)
+    if lane is None:
+        return None
+    note: JsonObject = view.record(lane.leaf_by)["data"]
+    return note
