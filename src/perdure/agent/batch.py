@@ -123,7 +123,7 @@ def _start(
     if not call.decision:
         in_doubt = call.in_doubt or writer.lane.in_doubt
         if reason := _why_wait(tool, verdict.needs_approval, bool(earlier_key), in_doubt):
-            writer.note("held", call, reason=reason, **({"call": same} if earlier_key else {}))
+            writer.note("held", call, reason=reason, **({"repeats": same} if earlier_key else {}))
             return None
     if not has_room or not (batch := writer.operation.batch):
         return None

@@ -165,7 +165,7 @@ class Calling:
             outcomes.append(partial(_charge, finished, result.usage))
             fields = _report(tool, result)
         elif error is None:
-            fields, known = _stored(tool, job.value)
+            fields, known = _stored(job.value)
         elif finished.index in self._interrupted and not isinstance(error, Exception):
             fields, known = told(entries.UNKNOWN.format(why="the call was aborted midway")), False
         elif isinstance(error, Unrecovered):
@@ -224,10 +224,10 @@ def _recover_or_run(tool: Tool[..., Any], current: Current, run: Callable[[], An
     return (yield from call(run)) if found is None else found
 
 
-def _stored(tool: Tool[..., Any], value: Any) -> tuple[JsonObject, bool]:
+def _stored(value: Any) -> tuple[JsonObject, bool]:
     try:
-        return returned(tool, value), True
-    except InvalidValueError as error:
+        return returned(value), True
+    except Exception as error:
         return told(
             f"The call ran, but its result could not be kept. {describe(error, with_type=False)}"
         ), False

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from perdure.agent.tools import Tool, ToolResult
+import msgspec
+
+from perdure.agent.tools import ToolResult
 from perdure.effects.values import Codec, fingerprint
 from perdure.errors import InvalidValueError
 from perdure.log.lines import MAX_RECORD_BYTES
@@ -38,35 +40,29 @@ def storable(fields: JsonObject) -> JsonObject:
     return fields
 
 
-def returned(tool: Tool[..., Any], value: Any) -> JsonObject:
+def returned(value: Any) -> JsonObject:
     """What a tool returned, as the fields of its result."""
-    if type(value) is str:
-        return storable({"content": [{"type": "text", "text": value}]})
-    if isinstance(value, ToolResult):
-        more = {} if value.details is None else {"details": checked(value.details, "details")}
-        return storable(
-            {"content": _content(value.content, None), "terminate": value.terminate} | more
-        )
-    return storable({"content": _content(value, tool)})
+    if not isinstance(value, ToolResult):
+        return storable({"content": _content(value)})
+    fields = {"content": _content(value.content), "terminate": bool(value.terminate)}
+    if value.details is not None:
+        fields["details"] = checked(value.details, "details")
+    return storable(fields)
 
 
-def _content(value: Any, tool: Tool[..., Any] | None) -> list[JsonObject]:
+def _content(value: Any) -> list[JsonObject]:
     parts = value if isinstance(value, list | tuple) else [value]
     if isinstance(value, str) or any(isinstance(part, Block) for part in parts):
         return blocks(parts)
-    return blocks([encode(_shown(value, tool)).decode()])
+    try:  # the model reads it as text, so it need not be able to come back as its type
+        data = msgspec.to_builtins(value, str_keys=True, enc_hook=_dumped)
+    except (TypeError, RecursionError) as error:
+        raise InvalidValueError(f"result cannot be stored: {error}.", path="result") from error
+    return blocks([encode(checked(data, "result")).decode()])
 
 
-def _shown(value: Any, tool: Tool[..., Any] | None) -> Any:
-    """The model reads a result as text, so it need not come back as its type."""
-    if tool and tool.signature.returns.annotation is not Any:
-        try:
-            return tool.signature.returns.dump(value, "result")
-        except InvalidValueError:
-            pass
-    return Codec(Any if isinstance(value, dict | list | tuple) else type(value)).dump(
-        value, "result"
-    )
+def _dumped(value: Any) -> Any:
+    return Codec(type(value)).dump(value, "result")
 
 
 def told(text: str, *, is_error: bool = True) -> JsonObject:
@@ -84,8 +80,8 @@ def write_result(writer: Writer, call: Call, fields: JsonObject, *, known: bool 
     if started and (not known or "key" in started):
         same = call_print(block["name"], started["effectiveArgs"])
         entry["outcome"] = {"call": same, "key": key_of(started), "known": known}
-    elif call.held and "call" in call.held and call.decision and not fields.get("isError"):
-        entry["outcome"] = {"call": call.held["call"], "known": True}  # a person gave the result
+    elif call.held and "repeats" in call.held and call.decision and not fields.get("isError"):
+        entry["outcome"] = {"call": call.held["repeats"], "known": True}  # a person gave the result
     names = {"role": "toolResult", "toolCallId": block["id"], "toolName": block["name"]}
     entry["message"] = {**names, "isError": False, **fields, "timestamp": writer.now}
     writer.entry(entry)
