@@ -314,7 +314,8 @@ def test_a_background_reply_is_deferred_and_fetched_by_its_handle(server, stream
 
     handle = ask(model, **options)["deferred"]
     asyncio.run(model.cancel(handle))
-    assert "cancelled" in str(failure(model, deferred=handle))
+    ended = ask(model, deferred=handle)
+    assert ended.stop_reason == "error" and "cancelled" in ended["errorMessage"]
     other = ProviderModel(server.model("anthropic"))
     assert "belongs to openai:gpt-5.5" in str(failure(other, deferred=handle))
 

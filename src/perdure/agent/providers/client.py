@@ -101,7 +101,8 @@ class ProviderModel:
         if earlier:
             response = replies.continued(earlier, response)
         if response.state == "suspended":
-            return replies.deferred(response, target, model.continuation_delay(response))
+            delay = model.continuation_delay(response)
+            return replies.deferred(response, target, delay, self.is_priced)
         if response.state != "complete":
             raise self._cut()
         return replies.finished(response, target)

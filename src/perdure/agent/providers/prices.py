@@ -42,6 +42,11 @@ def usage_of(response: ModelResponse, model_id: str) -> JsonObject:
     return usage
 
 
+def no_usage(is_priced: bool) -> JsonObject:
+    nothing = dict.fromkeys(("input", "output", "cacheRead", "cacheWrite"), 0)
+    return nothing | {"totalTokens": 0} | ({"cost": nothing | {"total": 0}} if is_priced else {})
+
+
 def _price(response: ModelResponse, model_name: str | None) -> PriceCalculation | None:
     """Zero is unknown too: the table lists some models with no prices."""
     with suppress(LookupError, ValueError):

@@ -7,22 +7,27 @@ from pydantic_ai import messages as ai
 from pydantic_core import to_jsonable_python
 
 from perdure.agent.providers.history import PARTS
-from perdure.agent.providers.prices import usage_of
+from perdure.agent.providers.prices import no_usage, usage_of
 from perdure.agent.providers.target import EXTRAS, GOOGLE, SIGNATURES, Target
 from perdure.errors import ModelError
 from perdure.plain import JsonObject, checked, decode, encode
 from perdure.session.messages import Message
 
+_STOP_REASONS: dict[str | None, str] = {
+    "length": "length",
+    "content_filter": "error",
+    "error": "error",
+}
 _NOT_SENT_BACK = {"finish_reason", "timestamp", "logprobs", "service_tier"}
 
 
 def finished(response: ai.ModelResponse, target: Target) -> Message:
     details = response.provider_details or {}
-    if response.finish_reason in ("content_filter", "error"):
-        why = details.get("refusal") or details.get("finish_reason") or response.finish_reason
-        raise ModelError(f"{target.provider}:{target.model_id} gave no answer: {why}.")
     reason = "toolUse" if response.tool_calls else "stop"
-    message = _assistant(target, "length" if response.finish_reason == "length" else reason)
+    message = _assistant(target, _STOP_REASONS.get(response.finish_reason, reason))
+    if message["stopReason"] == "error":  # a message, not an exception, since it was paid for
+        why = details.get("refusal") or details.get("finish_reason") or response.finish_reason
+        message["errorMessage"] = f"{target.provider}:{target.model_id} gave no answer: {why}"
     message["content"] = [_block(part, response, target) for part in response.parts]
     message["usage"] = usage_of(response, target.model_id)
     extras = _present(
@@ -40,8 +45,10 @@ def finished(response: ai.ModelResponse, target: Target) -> Message:
     return Message(message | optional)
 
 
-def deferred(response: ai.ModelResponse, target: Target, delay: float | None) -> Message:
-    """It has no usage: the finished reply will count all of it."""
+def deferred(
+    response: ai.ModelResponse, target: Target, delay: float | None, is_priced: bool
+) -> Message:
+    """It has used nothing yet: the finished reply will count all of it."""
     [state] = ai.ModelMessagesTypeAdapter.dump_python([response], mode="json", exclude_none=True)
     handle = {
         "provider": target.provider,
@@ -51,7 +58,9 @@ def deferred(response: ai.ModelResponse, target: Target, delay: float | None) ->
         "pollAfterMs": round((delay or 0) * 1000),
         "data": state,
     }
-    return Message(_assistant(target, "deferred") | {"deferred": handle})
+    return Message(
+        _assistant(target, "deferred") | {"deferred": handle, "usage": no_usage(is_priced)}
+    )
 
 
 def suspended(handle: JsonObject, target: Target) -> ai.ModelResponse:
