@@ -18,6 +18,16 @@ def fingerprint(data: Json) -> str:
     return xxh3_128_hexdigest(canonical(data))
 
 
+def outline(value: Any, name: str) -> Json:
+    """`value` as plain data that tells it from others, but need not bring it back."""
+    if type(value) is str or value is None:
+        return value
+    try:
+        return checked(value, name)
+    except InvalidValueError:
+        return _UNTYPED.dumped(value, name)
+
+
 class Codec:
     """`Any` stands for no annotation, and takes plain JSON data only."""
 
@@ -41,13 +51,18 @@ class Codec:
             data = checked(value, name)
             self._convert(data, name)
             return data
+        data = self.dumped(value, name)
+        check_same(value, self.load(data, name), name)
+        return data
+
+    def dumped(self, value: Any, name: str) -> Json:
+        """As `dump`, without the check that it comes back."""
         try:
             dumped = self._converter.dump(value)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidValueError(f"{name} cannot be stored: {error}.", path=name) from error
         data = checked(dumped, name)
         sort_sets(value, data)
-        check_same(value, self.load(data, name), name)
         return data
 
     def load(self, data: Json, name: str = "value") -> Any:
@@ -91,6 +106,9 @@ class Codec:
             path = name + (place[1] if place else "")
             reason = _PLACE.sub("", str(error))
             raise InvalidValueError(f"{path} is not valid: {reason}.", path=path) from None
+
+
+_UNTYPED = Codec()
 
 
 def _unannotated(value: Any, name: str) -> Json:

@@ -8,7 +8,7 @@ from inspect import Parameter
 from types import FrameType, SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from perdure.effects.values.codec import Codec
+from perdure.effects.values.codec import Codec, outline
 from perdure.errors import InvalidValueError
 from perdure.plain import JsonObject
 
@@ -40,15 +40,23 @@ class Signature:
 
     def dump(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JsonObject:
         """The arguments that were given, by the names of their parameters."""
+        given = self._named(args, kwargs)
+        return {name: self._codec(name).dump(value, name) for name, value in given.items()}
+
+    def outline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JsonObject:
+        """As `dump`, for arguments that are only compared. A method's object is left out."""
+        given = self._named(args, kwargs)
+        return {n: outline(value, n) for n, value in given.items() if n not in ("self", "cls")}
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if not kwargs and len(args) in self._simple_counts:
-            pairs = zip(self._codecs.items(), args, strict=False)
-            return {name: codec.dump(value, name) for (name, codec), value in pairs}
+            return dict(zip(self._signature.parameters, args, strict=False))
         try:
             given = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise InvalidValueError(f"{self.name}() cannot be called so: {error}.") from None
-        rest = given.pop(self._rest, {})
-        return {name: self._codec(name).dump(value, name) for name, value in (given | rest).items()}
+        rest: dict[str, Any] = given.pop(self._rest, {})
+        return given | rest
 
     def bind(self, arguments: JsonObject) -> partial[Any]:
         """The call that `arguments` stand for, each checked and converted."""

@@ -1,0 +1,1 @@
+"""What a workflow's code can call: steps, timers, groups, children and agents."""

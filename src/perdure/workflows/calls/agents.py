@@ -1,0 +1,151 @@
+"""An agent as a step. Its session holds its progress, so it always resumes where it stopped."""
+
+from typing import Any
+
+import msgspec
+
+from perdure.agent.agent import Agent
+from perdure.agent.result import Result
+from perdure.effects.values import outline
+from perdure.errors import BusyError, DamagedError, InvalidValueError, StorageError, VersionError
+from perdure.ids import now_ms
+from perdure.plain import JsonObject, to_plain
+from perdure.session.fold import DEFAULT_POLL_MS
+from perdure.session.handle import Session
+from perdure.session.messages import Message
+from perdure.session.totals import Usage
+from perdure.waiting import Work
+from perdure.workflows.budget import Spent
+from perdure.workflows.calls.steps import UNTYPED
+from perdure.workflows.errors import AgentFailedError, Halt
+from perdure.workflows.replay.branch import Branch
+from perdure.workflows.replay.call import Call
+from perdure.workflows.replay.needs import hold
+from perdure.workflows.sessions import linked_session, pending_ids
+
+BUSY_PAUSE_MS = (20, 5000)
+
+
+def run_agent(
+    branch: Branch, agent: Agent, session: Session | None, prompt: Any, options: dict[str, Any]
+) -> Work[Result]:
+    if not isinstance(session, Session | None):
+        raise InvalidValueError(f"An agent takes a session or None, not {session!r:.80}.")
+    if prompt is None:
+        raise InvalidValueError("In a workflow, an agent needs a prompt.")
+    input = {"prompt": outline(prompt, "prompt")}
+    if isinstance(input["prompt"], dict):
+        input["prompt"].pop("timestamp", None)
+    if session:
+        input["session"] = session.id
+    call = Call(branch, "agent", agent.name or "agent", input)
+    return _AgentCall(call, agent, session, prompt, options).finish()
+
+
+class _AgentCall:
+    def __init__(
+        self, call: Call, agent: Agent, session: Session | None, prompt: Any, options: Any
+    ) -> None:
+        self.call, self.agent, self.prompt, self.options = call, agent, prompt, options
+        self.driver, self.given = call.driver, session
+        self.first_seen: Usage | None = None
+
+    def finish(self) -> Work[Result]:
+        call, cause = self.call, None
+        call.recall()
+        if not call.is_over:
+            self._begin()
+            try:
+                result = yield from self._until_ended()
+            except (StorageError, DamagedError, VersionError) as error:
+                self.driver.halt(error)
+                raise Halt from None
+            except Exception as error:
+                call.fail(cause := error, attempt=self.attempt, **self.links)
+            else:
+                self._record(result)
+        return self._rebuilt(call.outcome(UNTYPED, cause))
+
+    def _begin(self) -> None:
+        call, log = self.call, self.driver.journal.log
+        self.session = self.given or linked_session(log, call.name, call.key, self.driver.id)
+        self.attempt = call.last.get("attempt", 1)
+        # A retry sends the prompt again, so the model sees what its first try had done.
+        self.suffix = "" if self.attempt == 1 else f"-{self.attempt}"
+        self.id = (self.options.get("id") or call.key) + self.suffix
+        self.links: JsonObject = {"session": self.session.id, "lane": self.session.lane_name}
+        if call.state != "started":
+            is_linked = self.given is None
+            call.write("started", attempt=self.attempt, id=self.id, linked=is_linked, **self.links)
+
+    def _until_ended(self) -> Work[Result]:
+        call, driver = self.call, self.driver
+        options = self.options | {"id": self.id, "guard": self._guard, "for_workers": False}
+        pause_ms, longest = BUSY_PAUSE_MS
+        while True:
+            need = {"kind": "retry", "place": call.place, "name": call.name}
+            driver.active.add(call.place)
+            try:
+                driver.check_limits()
+                result = yield from self.agent.work(self.session, self.prompt, **options)
+            except BusyError:
+                result = Result(status="queued", session_id=self.session.id)
+            finally:
+                driver.active.discard(call.place)
+            if result.status == "queued":
+                wait: JsonObject = {"until": now_ms() + (pause_ms := min(2 * pause_ms, longest))}
+            else:
+                self._charge(result.usage)
+                if result.status != "waiting":
+                    return result
+                wait = {"kind": "approval", "calls": pending_ids(result.pending), **self.links}
+                wait = wait if result.pending else {"until": now_ms() + DEFAULT_POLL_MS}
+            yield from hold(call.branch, [need | wait])
+
+    def _guard(self, usage: Usage) -> None:
+        """Asked before each model call."""
+        driver = self.driver
+        if usage != (first := self.first_seen or usage):
+            driver.progressed()
+        self.first_seen = first
+        if driver.has_spending_limit:  # otherwise the end of the call is soon enough
+            self._charge(usage)
+        driver.check_limits(spending=True, is_priced=usage.cost is not None)
+        if own := self.options.get("guard"):
+            own(usage)
+
+    def _charge(self, usage: Usage) -> None:
+        self.driver.charge(
+            self.call.place + self.suffix, Spent(int(usage.tokens), usage.known_cost)
+        )
+
+    def _record(self, result: Result) -> None:
+        if result.status == "completed":
+            kept = {
+                "session": result.session_id,
+                "operation": result.operation_id,
+                "message": to_plain(result.message),
+                "turns": result.turns,
+                "usage": to_plain(result.usage),
+            }
+            self.call.complete(UNTYPED, kept, attempt=self.attempt, **self.links)
+            return
+        what = "failed" if result.status == "failed" else "was aborted"
+        why = f": {result.error}" if result.error else "."
+        message = f"Agent {self.call.name!r} {what} in session {result.session_id!r}{why}"
+        error = AgentFailedError(message, session_id=result.session_id, code=result.error_code)
+        self.call.fail(error, attempt=self.attempt, **self.links)
+
+    def _rebuilt(self, kept: JsonObject) -> Result:
+        """From the run's own record, so that a replay does not need the session."""
+        message, output = kept["message"], self.agent.output
+        values = output.values(message) if output and message else []
+        return Result(
+            status="completed",
+            session_id=kept["session"],
+            operation_id=kept["operation"],
+            message=message and Message(message),
+            output=values[-1] if values else None,
+            turns=kept["turns"],
+            usage=msgspec.convert(kept["usage"], Usage),
+        )

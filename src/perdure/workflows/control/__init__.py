@@ -1,0 +1,1 @@
+"""Runs from the outside: handles, traces, workers and retention."""

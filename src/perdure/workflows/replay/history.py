@@ -1,0 +1,57 @@
+"""What a run had recorded when its driver took over, read only as far as the replay has come."""
+
+import threading
+
+from perdure.log import Record, View
+from perdure.workflows.fold import RunFold
+
+
+class History:
+    def __init__(self, view: View[RunFold], *, is_empty: bool) -> None:
+        self._records = None if is_empty else view.records()
+        self._rewinds = view.fold.rewinds
+        self._ahead: dict[str, Record] = {}
+        self.mutex = threading.RLock()
+
+    def take(self, place: str) -> Record | None:
+        """The last record of `place`, which is then forgotten."""
+        if self._records is not None and not self.is_settled(place):
+            self._read_to(place)
+        return self._ahead.pop(place, None)
+
+    def peek(self, place: str) -> Record | None:
+        self._read_to(place)
+        return self._ahead.get(place)
+
+    def is_read(self, place: str) -> bool:
+        """Whether `take` would touch no storage."""
+        return self._records is None or self.is_settled(place)
+
+    def is_settled(self, place: str) -> bool:
+        record = self._ahead.get(place)
+        if record is None or record.get("state", "completed") not in ("completed", "failed"):
+            return False
+        return "decided" not in record and not self.is_rewound(record)
+
+    def is_rewound(self, record: Record) -> bool:
+        """Whether it lies between a failure and its retry, so that a later one may replace it."""
+        return bool(self._rewinds) and any(a <= record["seq"] < b for a, b in self._rewinds)
+
+    def read_ahead(self, count: int) -> None:
+        """Spare an event loop its next visits to storage."""
+        with self.mutex:
+            while len(self._ahead) < count and self._read_one():
+                pass
+
+    def _read_to(self, place: str) -> None:
+        with self.mutex:
+            while not self.is_settled(place) and self._read_one():
+                pass
+
+    def _read_one(self) -> bool:
+        for record in self._records or ():
+            if record["type"] in ("step", "log") and "place" in record:
+                self._ahead[record["place"]] = record
+                return True
+        self._records = None
+        return False

@@ -1,0 +1,63 @@
+"""Where runs meet sessions: the one that a run belongs to, and those of its agents."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from perdure.errors import DamagedError, VersionError
+from perdure.log import Journal, Log, Moved, Record
+from perdure.plain import JsonObject
+from perdure.session.fold import SESSIONS
+from perdure.session.handle import Session
+from perdure.session.handle.control import PendingCall
+from perdure.workflows.fold import RunFold
+
+ENTRY_TYPE = "perdure.run"
+
+
+def session_of(log: Log, links: JsonObject) -> Session:
+    """The session that a header, a record or a need names."""
+    return Session(log.journal(SESSIONS, links["session"]), links.get("lane", "main"))
+
+
+def tell_session(journal: Journal[RunFold], status: str) -> None:
+    """Harmless to repeat, so it comes before the run's own record of an end."""
+    header, fold = journal.view.header, journal.view.fold
+    if "session" in header:
+        data = {"runId": header["id"], "workflow": header["workflow"], "status": status}
+        id = f"run-{header['key']}-{status}-{0 if status == 'started' else fold.retries}"
+        session_of(journal.log, header).append_custom(ENTRY_TYPE, data, id=id)
+
+
+def linked_session(log: Log, name: str, key: str, run_id: str) -> Session:
+    journal = log.journal(SESSIONS, f"{name[:100]}-{key}")
+    return Session(journal, header={"metadata": {"run": run_id}})
+
+
+def pending_ids(pending: Iterable[PendingCall]) -> list[str]:
+    return [f"{call.session_id}/{call.id}/{call.reason}" for call in pending]
+
+
+def is_decided(log: Log, need: JsonObject) -> bool:
+    return pending_ids(session_of(log, need).pending()) != need["calls"]
+
+
+def _prompt_id(intent: JsonObject) -> str | None:
+    return next((each["id"] for each in reversed(intent.get("initialMessages", ()))), None)
+
+
+def abort_agent(log: Log, started: Record) -> None:
+    """Stop what the agent step with this record began, and nothing else in its session."""
+    session = session_of(log, started)
+    lane = session.journal.read().fold.lanes.get(session.lane_name)
+    if lane and lane.operation and _prompt_id(lane.operation.intent) == started.get("id"):
+        session.abort()
+
+
+def delete_linked(log: Log, id: str, prompt_ids: set[str]) -> None:
+    """Spare a session that someone has carried on with: it is no longer only the run's."""
+    journal = log.journal(SESSIONS, id)
+    with suppress(Moved, DamagedError, VersionError):
+        stamp, view = journal.stream.stamp(), journal.read()
+        starts = (r for r in view.records() if r.get("type") == "operation_started")
+        if stamp and all(_prompt_id(start["intent"]) in prompt_ids for start in starts):
+            journal.delete(stamp)
