@@ -38,6 +38,7 @@ class Moment(NamedTuple):
     trail: str
     image: Image
     world: list
+    call: str = ""  # the one that comes next
     is_killable: bool = True
 
 
@@ -71,20 +72,24 @@ class Explorer:
                 self.counts["during recovery"] += 2
                 for _ in range(2):
                     self.crash(moments[self.early(len(moments))])
+                is_unsynced = way == "kill" and moment.call.startswith("sync")
+                for index, call in enumerate(calls[:4]):
+                    if is_unsynced and call.startswith("sync"):  # now the dead writer's own
+                        self.fail(left, index, call, ("I/O error",))
                 if calls:
-                    syncs = [index for index, call in enumerate(calls[:4]) if "sync" in call]
-                    index = self.chance.choice([*syncs, self.early(len(calls))])
-                    self.fail(left, index, calls[index])
+                    self.fail(left, index := self.early(len(calls)), calls[index])
 
     def early(self, count):
         """Recovery comes first, and the rest is much like any other run."""
         return min(int(self.chance.expovariate(0.15)), count - 1)
 
-    def fail(self, start, index, call):
-        fault = self.chance.choice([f for f in FAULTS if f != "short write" or call == "write"])
+    def fail(self, start, index, call, faults=FAULTS):
+        """Fail one call, and crash soon after it and when all seems well again."""
+        fault = self.chance.choice([f for f in faults if f != "short write" or call == "write"])
         self.counts["failed calls"] += 1
-        if moments := self.live(start, fault=(index, fault))[0]:
-            self.crash(moments[self.early(len(moments))])
+        moments, _ = self.live(start, fault=(index, fault))
+        self.crash(moments[self.early(len(moments))])
+        self.crash(moments[-1]._replace(is_killable=False))
 
     def live(self, start, *, fault=None, is_watched=True):
         """One process's life. Returns the moments at which it could have died, and its calls."""
@@ -137,7 +142,7 @@ class Life:
         index = len(self.calls)
         self.calls.append(call)
         if index >= self.fault_at + bool(self.fault):
-            self.note(f"before call {index} ({call} {path[len(self.disk.top) :]})")
+            self.note(f"before call {index} ({call} {path[len(self.disk.top) :]})", call)
         # Between a failed sync and its undoing, only this process knows that reads are lying.
         self.is_undoing &= self.fault == "dead disk" or call != "sync"
         if self.fault and (
@@ -150,10 +155,10 @@ class Life:
             raise OSError(code, os.strerror(code))
         return None
 
-    def note(self, when):
+    def note(self, when, call=""):
         if self.is_watched:
             image, trail = self.disk.image.copy(), f"{self.trail}, {when}"
-            self.moments.append(Moment(trail, image, list(self.world), not self.is_undoing))
+            self.moments.append(Moment(trail, image, list(self.world), call, not self.is_undoing))
 
     def close(self):
         self.disk.on_call = lambda call, path: None

@@ -30,6 +30,7 @@ MUTATIONS = {
     "checksum check": (log.Appends, lines, "are_intact", ends_in_newlines),
     "lock": (log.Rivals, system, "try_lock", no_lock),
     "sync of a dead writer's commit": (log.Appends, writer.Writer, "settle", nothing),
+    "new write after its sync fails": (log.Appends, writer.Writer, "_write_again", nothing),
     "cutting off of a failed commit": (log.Appends, writer.Writer, "_cut", nothing),
     "mark of a tear": (log.Tears, writer, "TEAR", b""),
     "mark of a due stream": (log.Due, agenda.Agenda, "mark", lambda self, name: make_token(self)),

@@ -7,19 +7,25 @@ from collections import Counter
 import pytest
 
 from tests.power.explorer import Explorer
-from tests.power.scenarios import log, sessions, state
+from tests.power.scenarios import agents, log, sessions, state, workflows
 
 IS_SOAK = os.environ.get("PERDURE_SOAK") == "1"
 
-# The least number of crash states for each scenario.
+# The least number of crash states for each scenario: over 10,000 in all, or a million in a soak.
 SCENARIOS = {
     log.Appends: 2000,
     log.Due: 500,
-    log.Rivals: 500,
-    log.Tears: 1500,
-    log.Rewrites: 1000,
-    sessions.Conversation: 1500,
-    state.Transfers: 1000,
+    log.Rivals: 700,
+    log.Tears: 1600,
+    log.Rewrites: 900,
+    sessions.Conversation: 1000,
+    sessions.Erasure: 500,
+    sessions.Import: 300,
+    sessions.Repair: 500,
+    agents.Refund: 500,
+    state.Transfers: 600,
+    workflows.Orders: 700,
+    workflows.Pruning: 300,
 }
 
 

@@ -1,7 +1,14 @@
 """Sessions, through the public API."""
 
+import json
+from pathlib import Path
+
+from perdure import to_plain
+from perdure.formats.importing import import_file
 from perdure.store import Store
+from perdure.store.repair import repair
 from tests.power.explorer import Scenario
+from tests.support.folder import files_in
 
 
 def texts(session):
@@ -39,3 +46,63 @@ class Conversation(Scenario):
         assert texts(store.session("fork")) in [self.STAGES[2], []][: 2 - ("forked" in world)]
         if "compacted" in world:
             assert len(session.context()) == 2
+
+
+class Erasure(Scenario):
+    """The session is whole throughout, and once the erasure returns no file holds the text."""
+
+    def run(self, log, world):
+        store = Store(log)
+        session = store.session("chat")
+        if not texts(session):
+            session.extend(["SECRET", "two", "three", "four"])
+        world.append("written")
+        store.sessions()
+        session.erase(session.entries()[0].id)
+        world.append("erased")
+
+    def check(self, log, world):
+        found = texts(Store(log).session("chat"))
+        if "written" in world:
+            assert found[1:] == ["two", "three", "four"]
+        if "erased" in world:
+            assert not any(b"SECRET" in file.read_bytes() for file in files_in(log.root))
+
+
+class Import(Scenario):
+    """An import appears whole or not at all, and can be run again."""
+
+    SAMPLE = Path(__file__).parents[2] / "samples" / "sessions" / "v3-linear.jsonl"
+
+    def run(self, log, world):
+        import_file(Store(log), self.SAMPLE, id="old")
+        world.append("imported")
+
+    def check(self, log, world):
+        found = to_plain(Store(log).session("old").context())
+        if found or world:
+            expected = self.SAMPLE.with_suffix(".expected.json").read_bytes()
+            assert found == json.loads(expected)["messages"]
+
+
+class Repair(Scenario):
+    """Whenever the damaged original has left its place, it is kept beside the repaired log."""
+
+    def run(self, log, world):
+        store, path = Store(log), Path(log.path("sessions", "chat.jsonl"))
+        if not world:
+            for text in ("one", "two", "three"):
+                store.session("chat").append(text, id=text)
+            header, first, *rest = path.read_bytes().splitlines(keepends=True)
+            world.append(b"".join([header, first, b"<<<<<<< HEAD\n", *rest]))
+            with log.disk.unwatched():
+                log.disk.write_file(str(path), world[:1], sync=True)
+        repair(store, "chat")
+        world.append("repaired")
+
+    def check(self, log, world):
+        if world:
+            assert any(file.read_bytes() == world[0] for file in files_in(log.root))
+            is_mended = Path(log.path("sessions", "chat.jsonl")).read_bytes() != world[0]
+            if is_mended or "repaired" in world:
+                assert texts(Store(log).session("chat")) == ["one", "two", "three"]

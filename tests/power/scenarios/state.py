@@ -5,7 +5,7 @@ from tests.power.explorer import Scenario
 
 
 class Transfers(Scenario):
-    """Each command moves money once, and its result never changes."""
+    """Each command moves money once, and its result never changes, even across a prune."""
 
     def bank(self, log):
         initial = {"from": 100, "to": 0, "history": [], "notes": {}}
@@ -23,6 +23,8 @@ class Transfers(Scenario):
         for number in range(4):
             assert bank.execute(f"c{number}", {"number": number}, transfer) == 10 * (number + 1)
             world.append(number)
+            if number == 2:
+                bank.prune()
 
     def check(self, log, world):
         found = self.bank(log).export()
