@@ -59,7 +59,9 @@ def test_import_export_import_gives_the_same_context(store, again, sample):
 def test_a_file_comes_back_line_for_line_with_its_unknown_fields(store, tmp_path, sample):
     is_v3 = sample.name.startswith("v3")
     unknown = {"mine": {"a": [1]}} | ({"seq": "mine"} if is_v3 else {})
-    lines = [line | unknown for line in parsed(sample.read_bytes())]
+    lines = parsed(data := sample.read_bytes())
+    for line in lines:  # an entry that a record carried has to stay equal to that copy
+        line |= unknown if data.count(f'"id":"{line.get("id")}"'.encode()) <= 1 else {}
     (path := tmp_path / "in.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     data, _ = exported(store.session(import_file(store, path).id), "pi" if is_v3 else "v4")
     for before, after in zip(lines, parsed(data), strict=True):
@@ -87,6 +89,18 @@ def test_v4_has_nothing_of_ours(store, again):
     assert [line["seq"] for line in parsed(data)[1:]] == [1, 2, 3, 4, 5, 6]
     assert report.notes == ["Approvals and other extension records are left out: 1."]
     assert again(session, "v4").reduction() == session.reduction()
+
+
+def test_v4_gives_every_usage_a_cost_that_we_still_read_as_unknown(store, again):
+    session = store.session("s")
+    session.commit(lambda writer: writer.record("usage_record", cause="hook", usage={"input": 1}))
+    _, record = parsed(exported(session, "v4")[0])
+    assert (record["type"], record["usage"]["cost"], record["usage"]["cacheRead"]) == (
+        "usage",
+        {"total": 0},
+        0,
+    )
+    assert again(session, "v4").stats() == session.stats()
 
 
 def test_v4_copies_a_compactions_tail_unless_there_are_edits(store, again):
@@ -151,9 +165,15 @@ def test_markdown_keeps_stored_text_inert(store):
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} == {"text", "code_inline"}
     assert not any("script" in child.content for child in inline if child.type == "text")
-    assert [
-        token.tag for token in tokens if token.type == "heading_open"
-    ] == ["h1", "h2", "h2", "h2", "h2", "h3", "h3"]
+    assert [token.tag for token in tokens if token.type == "heading_open"] == [
+        "h1",
+        "h2",
+        "h2",
+        "h2",
+        "h2",
+        "h3",
+        "h3",
+    ]
     assert all(character == "\n" or character.isprintable() for character in text)
 
 

@@ -1,5 +1,7 @@
 """Messages and steps that the session tests share."""
 
+from perdure.session.ledger import Ledger
+
 CALL = {"type": "toolCall", "id": "c", "name": "pay", "arguments": {"sum": 7}}
 REPLY = {"role": "assistant", "content": [{"type": "text", "text": "paying"}, CALL]}
 RESULT = {
@@ -29,3 +31,12 @@ def open_run(session, prompt="go"):
         writer.entry(provisioned("prompt", message))
 
     session.commit(decide)
+
+
+def stored(session):
+    """The log, once each of its lines has passed the format's checks again."""
+    ledger = Ledger()
+    for line in session.journal.read().records():
+        ledger.add(line)
+    ledger.close()
+    return b"".join(session.journal.stream.raw_lines()).decode()

@@ -11,8 +11,7 @@ import pytest
 
 import perdure
 from perdure.formats import import_file
-from perdure.session.ledger import Ledger
-from tests.session.lines import CALL, REPLY, RESULT, open_run, provisioned, texts
+from tests.session.lines import CALL, REPLY, RESULT, open_run, provisioned, stored, texts
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "sessions"
 SECRET = "sk-leaked"
@@ -66,7 +65,7 @@ KILLED_MIDWAY = """
 import os, sys, perdure
 from perdure.log import lines
 pack = lines.pack
-lines.pack = lambda record, seq, *rest: os.kill(os.getpid(), 9) if seq == 290 else pack(record, seq, *rest)
+lines.pack = lambda *args: os.kill(os.getpid(), 9) if args[1] == 290 else pack(*args)
 session = perdure.open(sys.argv[1]).session("s")
 """
 
@@ -79,15 +78,6 @@ def test_a_kill_midway_changes_nothing(location, store, session, call):
     assert killed.returncode == -signal.SIGKILL
     assert [(each.id, each.messages) for each in store.sessions()] == [("s", 301)]
     assert session.fork("t").entry("m").message.text == SECRET
-
-
-def stored(session):
-    """The log, once each of its lines has passed the format's checks again."""
-    ledger = Ledger()
-    for line in session.journal.read().records():
-        ledger.add(line)
-    ledger.close()
-    return b"".join(session.journal.stream.raw_lines()).decode()
 
 
 def files_with(folder, text):

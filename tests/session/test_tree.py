@@ -53,7 +53,8 @@ def act(rng, session, model, text):
     on_branch = [node["id"] for node in path if "text" in node]
     messages = [id for id in ids if "text" in model.nodes[id]]
     choices = ["append"] * 6 + ["move"] * 3
-    choices += ["extend", "set", "custom", "lane", "edit", "hide", "compact", "label", "name", "erase", "fork"]
+    choices += ["extend", "set", "custom", "lane", "edit"]
+    choices += ["hide", "compact", "label", "name", "erase", "fork"]
     match rng.choice(choices):
         case "extend":
             for entry, each in zip(session.extend([text, "b"]), [text, "b"], strict=True):

@@ -15,7 +15,7 @@ ERASED = "[erased]"
 
 _ENTRY_KEEPS = (
     *("kind", "lane", "type", "id", "parentId", "seq", "timestamp"),
-    *("terminate", "outcome", "output", "usage", "inContext"),
+    *("terminate", "outcome", "output", "usage", "inContext", "lost"),
     *("tokensBefore", "firstKeptEntryId", "fromId", "targetId", "customType"),
 )
 _MESSAGE_KEEPS = (
@@ -74,8 +74,9 @@ class Eraser:
                 record["target"] = self._entry(record["target"])
             case "tool_started" if record["assistantEntryId"] == self._id:
                 record["effectiveArgs"] = {}
-            case "usage" | "usage_record" if record.get("entryId") == self._id:
-                record.pop("details", None)
+            case "usage" | "usage_record":
+                if record.get("entryId") == self._id:
+                    record.pop("details", None)
                 self._error(record.get("failure"))
             case "operation_finished":
                 self._error(record.get("error"))

@@ -97,8 +97,8 @@ _SYSTEM: Shape = {
     "toolsAdded": LIST + OR_NULL,
     "toolsRemoved": LIST + OR_NULL,
 }
-_COUNTS = ("input", "output", "cacheRead", "cacheWrite", "totalTokens")
-_TOKENS: Shape = dict.fromkeys(_COUNTS, NUMBER + OR_NULL) | {"cost": OBJECT + OR_NULL}
+COUNTS = ("input", "output", "cacheRead", "cacheWrite", "totalTokens")
+_TOKENS: Shape = dict.fromkeys(COUNTS, NUMBER + OR_NULL) | {"cost": OBJECT + OR_NULL}
 _ROLES_WITH_CONTENT = ("user", "assistant", "toolResult", "system", "custom")
 
 
@@ -197,7 +197,7 @@ def check_usage(usage: Json, code: str = "invalid_record") -> None:
         raise refuse(code, "`usage` must be an object")
     _fields(usage, _TOKENS, code)
     _fields(cost := usage.get("cost") or {}, {"total": NUMBER + OR_NULL}, code)
-    for amount in (cost.get("total"), *map(usage.get, _COUNTS)):
+    for amount in (cost.get("total"), *map(usage.get, COUNTS)):
         if amount and abs(amount) > 2**63:  # or their sum could be more than a float holds
             raise refuse(code, "`usage` has an amount beyond 2^63")
 

@@ -11,8 +11,6 @@ from perdure.session.branch import walk
 from perdure.session.copying import shared_header
 from perdure.session.shapes import ENTRIES
 
-_REPLY_FIELDS = {"api", "provider", "model", "usage", "stopReason"}
-
 
 def write_pi(source: Source) -> Iterator[bytes]:
     source.lose_pending_work()
@@ -110,9 +108,9 @@ class _Tree:
         if entry["type"] == "compaction":
             return self._after_compaction(entry)
         if entry["type"] == "message" and (reply := entry["message"])["role"] == "assistant":
-            if not (reply.keys() >= _REPLY_FIELDS and isinstance(reply.get("content"), list)):
+            if not _is_complete(reply):
                 self._source.lost[
-                    "Replies lack fields that pi's screen expects, such as usage and model: {}."
+                    "Replies lack fields that pi's screen expects, such as a model or a cost: {}."
                 ] += 1
             # pi shows a deferred reply to the model, which we do only if it came from pi.
             if reply.get("stopReason") == "deferred" and not entry.pop("inContext", False):
@@ -137,6 +135,13 @@ class _Tree:
                 tail
             )
         return tail + hidden
+
+
+def _is_complete(reply: JsonObject) -> bool:
+    match reply:
+        case {"content": list(), "provider": _, "model": _, "usage": {"cost": dict()}}:
+            return True
+    return False
 
 
 def _restore_aside(fields: JsonObject) -> None:

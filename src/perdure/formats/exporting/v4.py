@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from perdure.formats.exporting.source import Source, json_line
 from perdure.log import Record
+from perdure.plain import JsonObject
 from perdure.session import keys
 from perdure.session.branch import lines_of_type
 from perdure.session.context import items_of, select
 from perdure.session.copying import copied, shared_header
+from perdure.session.shapes import COUNTS
 
 
 def write_v4(source: Source) -> Iterator[bytes]:
@@ -37,13 +39,22 @@ def _plain(line: Record) -> Record:
         del line["lane"]
     elif kind == "record":
         line.pop("_landed", None)
-        line["type"] = "usage" if line["type"] == "usage_record" else line["type"]
+        if line["type"] in ("usage", "usage_record"):
+            line |= {"type": "usage", "usage": _complete(line["usage"])}
     elif kind == "lane":
         line.pop("_settings", None)
         line.setdefault("leafId", None)
     elif kind == "fact" and line.get(line["fact"], "") is None:
         del line[line["fact"]]
     return line
+
+
+def _complete(usage: JsonObject) -> JsonObject:
+    """pi-agent-core adds up every field. To us, `partlyPriced` still says that cost is unknown."""
+    complete = usage | {name: usage.get(name) or 0 for name in COUNTS}
+    if usage.get("cost") is None:
+        return complete | {"cost": {"total": 0}, "partlyPriced": True}
+    return complete | {"cost": usage["cost"] | {"total": usage["cost"].get("total") or 0}}
 
 
 def _copy_tails(source: Source, line: Record) -> None:

@@ -1,6 +1,6 @@
 """Forking, erasing and deleting. Each happens whole or not at all."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any, Self
@@ -107,13 +107,7 @@ class Rewriting(Handle):
                 with self.journal.mutex, stream.turn(), ExitStack() as leases:
                     if (stamp := stream.stamp()) is None:
                         break
-                    for lane in self._lane_names():
-                        if (lease := stream.lease(lease_name(lane))) is None:
-                            raise BusyError(
-                                f"A live process is driving lane {lane!r} of session {self.id!r}. "
-                                "Wait for it to finish, or abort it."
-                            )
-                        leases.enter_context(lease)
+                    self._keep_drivers_out(leases)
                     replace(stamp)
                 return
             except Moved:
@@ -121,13 +115,26 @@ class Rewriting(Handle):
                     raise
         raise self._absent()
 
-    def _lane_names(self) -> Iterable[str]:
+    def _keep_drivers_out(self, leases: ExitStack) -> None:
+        for lane, may_have_work in self._lanes().items():
+            if (lease := self.journal.stream.lease(lease_name(lane))) is None:
+                raise BusyError(
+                    f"A live process is driving lane {lane!r} of session {self.id!r}. "
+                    "Wait for it to finish, or abort it."
+                )
+            if may_have_work:
+                leases.enter_context(lease)
+            else:  # a new driver has to write before it acts, and thousands of locks are slow
+                lease.release()
+
+    def _lanes(self) -> dict[str, bool]:
         with suppress(DamagedError):
-            return self.journal.read().fold.lanes
-        names = {"main"}  # a driver that opened the log before the damage may still be at work
+            lanes = self.journal.read().fold.lanes.whole()
+            return {name: bool(lane.operations) for name, lane in lanes.items()}
+        names = {"main": True}  # a driver that opened the log before the damage may be at work
         for raw in self.journal.stream.raw_lines():
             with suppress(ValueError, LookupError, TypeError):
-                names.add(str(plain.decode(raw)["lane"]))
+                names[str(plain.decode(raw)["lane"])] = True
         return names
 
     def _absent(self) -> NotFoundError:
