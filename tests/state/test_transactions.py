@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import enum
+import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypedDict
@@ -324,3 +325,12 @@ def test_a_schema_may_require_cold_values_that_a_commit_leaves_alone(store):
 def test_bad_options_are_refused(folder, options):
     with pytest.raises(InvalidValueError):
         folder.state("s", **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_inside_a_transaction_waits_for_it(board):
+    with board.transaction() as draft:
+        draft["n"] += 1
+        (child := multiprocessing.get_context("fork").Process(target=bump, args=(board,))).start()
+    child.join()
+    assert (child.exitcode, board.read()["n"]) == (0, 2)

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 
 import pytest
 
@@ -101,3 +102,10 @@ def test_an_export_is_of_one_version_while_writers_go_on(store, reopen):
     expected = state.export(receipts=True)
     state.export_to(file := Busy(), receipts=True)
     assert json.loads(file.getvalue()) == expected and state.read()["n"] > 9
+
+
+def test_an_export_goes_through_a_pipe_and_leaves_it_a_pipe(folder, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as end:
+        folder.import_state("s", {"n": 1}).export_to(pipe)
+        assert end.read() == b'{"n":1}' and pipe.is_fifo()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import perdure
-from perdure import NotFoundError, PerdureError
+from perdure import DivergedError, PerdureError
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "exactly_once.py"
 
@@ -62,10 +62,18 @@ def test_a_replay_sees_what_the_first_pass_saw(store, padding, is_stored, is_pru
 
 def test_a_large_read_is_kept_as_a_number_and_says_so_once_pruned(folder):
     state = folder.import_state("s", {"n": 0, "log": [], "pad": "x" * 50_000}, histories=["log"])
-    job, _ = interrupted(folder, state)
+
+    @perdure.workflow
+    def job():
+        state.read()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        folder.run(job, id="r")
+    state.execute("later", "later", enter)
     assert Path(folder.log.location, "runs", "r.jsonl").stat().st_size < 5000
     state.prune()
-    with pytest.raises(NotFoundError, match="has since been pruned"):
+    with pytest.raises(DivergedError, match="has since been pruned"):
         folder.run(job, id="r")
 
 

@@ -13,7 +13,7 @@ from perdure.plain import Json, to_plain
 from perdure.state.large import CONTAINERS, DICTS, LargeList
 from perdure.state.layout import COLD, HISTORY, Reference, Shape, below, kind_of
 from perdure.state.patch import Stored
-from perdure.state.snapshot import DictFace, FrozenDict, FrozenList, History, ListFace
+from perdure.state.snapshot import DictFace, FrozenDict, FrozenList, History, ListFace, Snapshot
 from perdure.state.source import Source
 
 
@@ -80,10 +80,10 @@ class DraftPart:
 
 def _thawed(value: Any) -> Any:
     """A part of a snapshot can be changed once it is in a draft."""
-    return to_plain(value) if type(value) in _FROZEN or isinstance(value, FrozenDict) else value
+    return to_plain(value) if type(value) in _FROZEN else value
 
 
-_FROZEN = frozenset({FrozenList, History})
+_FROZEN = frozenset({Snapshot, FrozenDict, FrozenList, History})
 
 
 class DraftDict(DraftPart, DictFace, MutableMapping[str, Any]):

@@ -4,14 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from math import inf
-from os import urandom
 from typing import Any
 
 from perdure import plain
 from perdure.errors import DamagedError, InvalidValueError
-from perdure.log import Record
 from perdure.plain import Json
-from perdure.state.draft import DraftDict, DraftHistory, DraftList, DraftPart, Editing, Untouched
+from perdure.state.draft import DraftDict, DraftHistory, DraftList, DraftPart, Untouched
+from perdure.state.entries import Entries
 from perdure.state.large import CONTAINERS, DICTS, LISTS
 from perdure.state.layout import (
     COLD,
@@ -21,48 +20,22 @@ from perdure.state.layout import (
     below,
     kind_of,
     path_text,
-    references,
 )
 from perdure.state.patch import MISSING, Patch, Path, Stored, flat, same
 from perdure.state.snapshot import ListFace
 
-CHUNK_BYTES = 64 << 10
 EDIT_BYTES = 256  # what reading one more edit of a cold value costs, beside its own size
 
+_DRAFTS = frozenset({DraftDict, DraftList, DraftHistory})
 
-class Plan:
-    """Only one place in a document may add to a reference's entries.
 
-    So a reference that turns up in a new place is settled last, when it is known whether it has
-    left its old one. If it has, that is a move and costs nothing. If not, its entries are copied.
-    """
-
-    __slots__ = ("_arrived", "_left", "_stayed", "editing", "records", "version")
-
-    def __init__(self, editing: Editing, version: int) -> None:
-        self.editing, self.version = editing, version
-        self.records: list[Record] = []
-        self._left: set[str] = set()
-        self._stayed: set[str] = set()
-        self._arrived: list[tuple[Reference, Reference, list[Json]]] = []
-
-    def settle(self) -> None:
-        for placed, old, more in self._arrived:
-            if old["ref"] in self._left and old["ref"] not in self._stayed:
-                self._stayed.add(old["ref"])
-                placed.update(self._grown(old, more))
-            else:
-                entries = self.editing.source.entries(old["ref"], 0, old["length"])
-                placed.update(self._fresh([*entries, *more]))
-
-    def leaves(self, stored: Stored, shape: Shape | None) -> None:
-        if shape:
-            self._left.update(reference["ref"] for reference in references(stored, shape))
+class Plan(Entries):
+    __slots__ = ()
 
     # Patches
 
     def patch(self, part: DraftPart, path: Path) -> Patch:
-        if isinstance(part, DraftDict):
+        if type(part) is DraftDict:
             return self._dict_patch(part, path)
         assert isinstance(part, DraftList)
         return self._list_patch(part, path)
@@ -140,7 +113,7 @@ class Plan:
 
     def stored(self, value: Any, shape: Shape | None, path: Path, old: Stored = MISSING) -> Stored:
         """A private copy of `value` as the fold will hold it. `old` is what it replaces."""
-        if isinstance(value, DraftPart | DraftHistory) and value._editing is not self.editing:
+        if type(value) in _DRAFTS and value._editing is not self.editing:
             value = checked_at(value, path)
         if type(value) is Untouched:
             if shape and shape.kind == COLD and kind_of(*value) == COLD:
@@ -221,29 +194,6 @@ class Plan:
             return history._written or history._reference
         return self._fresh(plain.checked(history, "result"))
 
-    # Entries
-
-    def _placed(self, reference: Reference, more: list[Json], old: Stored) -> Reference:
-        if reference == old:
-            self._stayed.add(reference["ref"])
-            return self._grown(reference, more)
-        placed: Reference = {}
-        self._arrived.append((placed, reference, more))
-        return placed
-
-    def _fresh(self, entries: list[Json]) -> Reference:
-        return self._grown({"ref": urandom(8).hex(), "length": 0}, entries)
-
-    def _grown(self, reference: Reference, entries: list[Json]) -> Reference:
-        ref, start = reference["ref"], reference["length"]
-        for items in _chunks(entries):
-            self.records.append(
-                {"type": "entries", "version": self.version, "ref": ref, "start": start}
-                | {"items": items}
-            )
-            start += len(items)
-        return {"ref": ref, "length": start}
-
 
 def checked_at(value: Any, path: Path) -> Json:
     """`plain.checked`, with the path and the depth counted from the document's root."""
@@ -255,18 +205,6 @@ def checked_at(value: Any, path: Path) -> Json:
     for step in path:
         value = value[str(step)]
     return value
-
-
-def _chunks(entries: list[Json]) -> Iterator[list[Json]]:
-    start = size = 0
-    for index, entry in enumerate(entries if len(entries) > 1 else ()):
-        weight = len(plain.encode(entry))
-        if size and size + weight > CHUNK_BYTES:
-            yield entries[start:index]
-            start, size = index, 0
-        size += weight
-    if entries:
-        yield entries[start:]
 
 
 def _gaps(part: DraftList) -> Iterator[tuple[int, int, list[Any]]]:

@@ -1,6 +1,6 @@
 """What a workflow's run keeps of a read, so that a replay sees the same document."""
 
-from perdure.errors import NotFoundError
+from perdure.errors import DivergedError
 from perdure.log import Journal, View
 from perdure.plain import JsonObject
 from perdure.state.fold import StateFold
@@ -28,11 +28,10 @@ def recalled(journal: Journal[StateFold], view: View[StateFold], note: JsonObjec
         fold.loaded = view.fold.loaded
         return Source(journal, view, fold)
     if not is_same_state or version < view.fold.oldest:
-        raise NotFoundError(
+        raise DivergedError(
             f"This run read version {version} of {view.stream.where}, which was too large to "
             "copy into the run and has since been pruned or deleted, so the run cannot be "
             "replayed. Start a new run. To keep only a part of a large state, read it in a step.",
-            code="pruned",
         )
     fold = source_at(journal, view, version).fold.copy()
     fold.commands = commands

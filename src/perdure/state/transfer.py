@@ -94,6 +94,9 @@ def write_file(path: str | os.PathLike[str], parts: Iterable[bytes]) -> None:
     from tempfile import NamedTemporaryFile
 
     try:
+        if os.path.exists(path) and not os.path.isfile(path):  # a pipe must not be replaced
+            with open(path, "wb") as pipe:
+                return pipe.writelines(parts)
         target = os.path.realpath(path)
         with NamedTemporaryFile(dir=os.path.dirname(target), delete=False) as file:
             try:

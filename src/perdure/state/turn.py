@@ -1,8 +1,10 @@
 """The right to write a state: a place in this process's queue, and then the log's lease."""
 
+import os
 import sys
 import threading
 from collections import deque
+from contextlib import suppress
 from contextvars import ContextVar
 from math import inf
 from time import monotonic, sleep
@@ -27,7 +29,7 @@ class _Queues:
         after_fork(self.reset)
 
     def reset(self) -> None:
-        self.mutex = threading.Lock()
+        self.pid, self.mutex = os.getpid(), threading.Lock()
         self.waiting: dict[str, deque[Turn]] = {}  # the first of each has its turn
         self.is_watched = False
 
@@ -61,6 +63,7 @@ class Turn:
     def __init__(self, journal: Journal[StateFold], timeout: float) -> None:
         self._journal, self._where = journal, journal.stream.where
         self._timeout = self._left = timeout
+        self._pid = _queues.pid  # a forked child is not inside its parent's transactions
         self._queue: deque[Turn] | None = None
         self._bell: Bell | None = None
         self._parent: Turn | None = None
@@ -68,7 +71,7 @@ class Turn:
         self.lease: Lease | None = None
         self.is_open, self.expires = False, inf
         for outer in _entered.get():
-            if outer.is_open and outer._where == self._where:
+            if outer.is_open and outer._where == self._where and outer._pid == _queues.pid:
                 if outer._task is None or outer._task is _current_task():
                     raise self._nested()
                 self._parent, self._left = outer, min(timeout, CHILD_PATIENCE_SECONDS)
@@ -104,8 +107,10 @@ class Turn:
         with _queues.mutex:
             self.expires = monotonic() + seconds
             if not _queues.is_watched:
-                threading.Thread(target=_queues.watch, name="perdure-turns", daemon=True).start()
-                _queues.is_watched = True
+                watch = threading.Thread(target=_queues.watch, name="perdure-turns", daemon=True)
+                with suppress(RuntimeError):  # no thread can start while Python exits
+                    watch.start()
+                    _queues.is_watched = True
 
     def keep(self) -> bool:
         """Lift the limit. False means that it had run out, and the turn must be taken again."""
