@@ -175,12 +175,11 @@ class Stored(NamedTuple):
 
 
 def newest_first(view: SessionView, framework: str, leaf: str | None = None) -> Iterator[Stored]:
-    """The items of the branch that ends at `leaf`, by default the main lane's, less erased ones."""
+    """The items of the branch that ends at `leaf`, by default the main lane's."""
     main = view.fold.lanes["main"]
     branch = walk(view, leaf) if leaf else walk(view, main.leaf, main.leaf_by)
     entries = (lines.unpack(line) for _, line in branch)
     for last in entries:
         if "item" in last or last.get("customType") == framework:
             span = [last, *islice(entries, last.get("span", 1) - 1)][::-1]
-            if not any("erased" in entry for entry in span):
-                yield Stored(last["id"], span[0]["parentId"], join(span))
+            yield Stored(last["id"], span[0]["parentId"], join(span))

@@ -12,6 +12,7 @@ from langchain_core.messages import (
     RemoveMessage,
     SystemMessage,
     ToolMessage,
+    convert_to_messages,
 )
 from xxhash import xxh3_128_hexdigest
 
@@ -60,6 +61,16 @@ def rebuilt(fields: JsonObject) -> BaseMessage:
     return CLASSES[fields["type"]](**fields)
 
 
+def nameless(item: Any) -> BaseMessage | None:
+    """The message that an item such as `("user", "Hi")` stands for, unless it has an id."""
+    if type(item) in (tuple, dict, str):
+        try:
+            (item,) = convert_to_messages([item])
+        except (ValueError, LookupError, TypeError, NotImplementedError):
+            return None
+    return item if type(item) in TYPES and item.id is None else None
+
+
 def outline(value: Any) -> JsonObject | None:
     """Enough to show a message that cannot be stored as its fields. None if it is no message."""
     if isinstance(value, BaseMessage) and not isinstance(value, RemoveMessage):
@@ -82,12 +93,6 @@ def describe(fields: Json) -> list[items.Said]:
         return [
             items.result(fields.get("tool_call_id"), fields.get("name"), parts, is_error=failed)
         ]
-    calls = fields.get("tool_calls")
-    for index, call in enumerate(calls if isinstance(calls, list) else ()):
-        match call:
-            case {"name": name}:
-                parts.append(items.call(call.get("id"), name, "tool_calls", index, "args"))
-            case {"function": {"name": name}}:
-                path = ("tool_calls", index, "function", "arguments")
-                parts.append(items.call(call.get("id"), name, *path))
+    for index, call in enumerate(fields.get("tool_calls") or ()):
+        parts.append(items.call(call.get("id"), call.get("name"), "tool_calls", index, "args"))
     return [items.said(_ROLES.get(role, "assistant"), parts)]

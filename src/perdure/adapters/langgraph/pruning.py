@@ -23,6 +23,7 @@ def pruned(
     for place in needed:
         nodes = [*(thread.checkpoint(*place) or {})["values"].values()]
         nodes += [node for writes in thread.writes(*place) for _, _, node in writes["writes"]]
+        nodes += [key for writes in thread.writes(*place) for key in writes.get("shown", ())]
         for node in nodes:
             for key in keys_in(node, thread, keys):
                 keys.add(key)
@@ -32,7 +33,7 @@ def pruned(
     for line in view.records():
         if line["kind"] == "entry":
             parent = nearest[line["id"]] = nearest[line["parentId"]]
-            if key_of(line) in keys or "erased" in line:
+            if key_of(line) in keys:
                 nearest[line["id"]] = line["id"]
                 records.append(line | {"lane": None, "parentId": parent})
         elif line["kind"] == "record" and line.get("name") in (CHECKPOINT, WRITES):

@@ -56,7 +56,7 @@ class PerdureSaver(BaseCheckpointSaver[str]):
     def guard(self, fn: Fn, /) -> Fn: ...
     @overload
     def guard(
-        self, *, replay: Replay = "never", recover: Recover | None = None
+        self, /, *, replay: Replay = "never", recover: Recover | None = None
     ) -> Callable[[Fn], Fn]: ...
     def guard(
         self, fn: Any = None, /, *, replay: Replay = "never", recover: Recover | None = None
@@ -120,7 +120,7 @@ class PerdureSaver(BaseCheckpointSaver[str]):
     ) -> builtins.list[RunnableConfig]:
         wanted = (config or {}).get("configurable", {})
         only_ns, only_id = wanted.get("checkpoint_ns"), wanted.get("checkpoint_id") or None
-        end = before and get_checkpoint_id(before)
+        end = get_checkpoint_id(before) if before else None
         found = []
         for thread_id in [wanted["thread_id"]] if "thread_id" in wanted else self._thread_ids():
             with self._threads.reading(str(thread_id)) as thread:
@@ -185,8 +185,7 @@ class PerdureSaver(BaseCheckpointSaver[str]):
                 if parent and is_same and channel in parent["values"]:
                     values[channel] = parent["values"][channel]
                 else:
-                    encode = encoder.conversation if channel == "messages" else encoder.node
-                    values[channel] = encode(value)
+                    values[channel] = encoder.node(value)
             data = {
                 "ns": namespace,
                 "id": checkpoint["id"],
@@ -211,14 +210,19 @@ class PerdureSaver(BaseCheckpointSaver[str]):
         (thread_id, namespace), id = _address(config), config["configurable"]["checkpoint_id"]
 
         def write(thread: Thread, writer: Writer) -> None:
-            data = {"ns": namespace, "id": id, "task": task_id, "path": task_path}
+            data: JsonObject = {"ns": namespace, "id": id, "task": task_id, "path": task_path}
 
             # Writes can come after the next checkpoint, so only news may turn the lane back.
             def on_message() -> None:
-                if id != thread.anchor and "anchors" not in data:
-                    data["anchors"] = _follow(thread.checkpoint(namespace, id), thread, writer)
+                if id not in thread.anchors and "turned" not in data:
+                    if _follow(thread.checkpoint(namespace, id), thread, writer):
+                        data["turned"] = True
 
             encoder = Encoder(thread, writer, self.serde, on_message)
+            if shown := [
+                key for to, value in writes if to == "messages" for key in encoder.show(value)
+            ]:
+                data["shown"] = shown
             data["writes"] = [
                 [WRITES_IDX_MAP.get(channel, index), channel, encoder.node(value)]
                 for index, (channel, value) in enumerate(writes)
@@ -286,14 +290,15 @@ class PerdureSaver(BaseCheckpointSaver[str]):
         self._sessions.rewrite(thread_id, change)
         self._threads.forget(thread_id)
 
-    aget_tuple = twin(get_tuple)
-    aget_delta_channel_history = twin(get_delta_channel_history)
-    aput = twin(put)
-    aput_writes = twin(put_writes)
-    acopy_thread = twin(copy_thread)
-    adelete_thread = twin(delete_thread)
-    adelete_for_runs = twin(delete_for_runs)
-    aprune = twin(prune)
+    # mypy wants the base class as the type of `self` in an assignment that overrides.
+    aget_tuple = twin(get_tuple)  # type: ignore[arg-type]
+    aget_delta_channel_history = twin(get_delta_channel_history)  # type: ignore[arg-type]
+    aput = twin(put)  # type: ignore[arg-type]
+    aput_writes = twin(put_writes)  # type: ignore[arg-type]
+    acopy_thread = twin(copy_thread)  # type: ignore[arg-type]
+    adelete_thread = twin(delete_thread)  # type: ignore[arg-type]
+    adelete_for_runs = twin(delete_for_runs)  # type: ignore[arg-type]
+    aprune = twin(prune)  # type: ignore[arg-type]
 
     def _decode(self, node: Node, thread: Thread) -> Any:
         return decode(node, thread, self.serde)
@@ -320,7 +325,7 @@ def _config(config: RunnableConfig, id: str) -> RunnableConfig:
 
 def _follow(checkpoint: JsonObject | None, thread: Thread, writer: Writer) -> bool:
     """After time travel, the conversation goes on from where this root checkpoint left it."""
-    if checkpoint is None or checkpoint["ns"] or checkpoint["id"] == thread.anchor:
+    if checkpoint is None or checkpoint["ns"] or checkpoint["id"] in thread.anchors:
         return False
     writer.move(writer.name, checkpoint["leaf"])
     return True

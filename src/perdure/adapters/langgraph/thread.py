@@ -5,7 +5,7 @@ writes name values by their keys. The main lane has the messages in the order th
 """
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -39,7 +39,9 @@ class Thread:
         self._generation = generation
         self.seq = self.size = 0
         self.values: dict[str, bytes] = {}
-        self.named: set[str] = set()  # keys of messages that came without an id and have got one
+        # A message is often written without an id, and gets one on its way into a checkpoint.
+        self.unnamed: Counter[str] = Counter()
+        self.last_shown: str | None = None  # the key that the newest message has without its id
         self.checkpoints: dict[str, dict[str, bytes]] = {}  # by namespace and id
         self.hidden: set[tuple[str, str]] = set()  # deleted, but a DeltaChannel builds on them
         self.latest: dict[str, str] = {}
@@ -47,11 +49,11 @@ class Thread:
         self.namespaces: dict[str, str] = {}  # of each checkpoint
         self.sites: dict[str, JsonObject] = {}  # guarded calls, by where they were made
         self.calls: dict[str, list[JsonObject]] = {}  # and by what they were
-        self.has_erased = False
-        self.anchor: str | None = None  # the root checkpoint that the main lane goes on from
+        # The root checkpoints that the main lane goes on from: the last, and any turned to since.
+        self.anchors: set[str] = set()
 
     def catch_up(self, view: SessionView) -> None:
-        generation = view.position and view.position.generation
+        generation = view.position.generation if view.position else None
         if generation != self._generation or view.seq < self.seq:
             self.reset(generation)
         for page in view.pages(self.seq + 1) if view.seq > self.seq else ():
@@ -75,20 +77,23 @@ class Thread:
             else:
                 self.latest[namespace] = max(id, self.latest.get(namespace, id))
             if not namespace:
-                self.anchor = id
+                self.anchors = {id}
         elif name == WRITES:
             self._writes.setdefault((data["ns"], data["id"]), []).append(line)
-            if data.get("anchors"):
-                self.anchor = data["id"]
+            if data.get("turned"):
+                self.anchors.add(data["id"])
         elif name == GUARD:
             self.sites[data["site"]] = data
             self.calls.setdefault(data["call"], []).append(data)
-        elif "erased" in record:
-            self.has_erased = True
         elif key := key_of(record):
             self.values[key] = line
-            if name == VALUE and isinstance(data["value"], dict) and "named" in data["value"]:
-                self.named.add(data["value"]["named"])
+            if name != VALUE:
+                self.last_shown = record.get("nameless", key)
+                if self.last_shown == key:
+                    self.unnamed[key] += 1
+            elif "named" in data["value"]:
+                nameless = data["value"]["named"]
+                self.unnamed[nameless] = max(0, self.unnamed[nameless] - 1)
         self.seq, self.size = record["seq"], self.size + len(line)
 
     def checkpoint(self, namespace: str, id: str | None) -> JsonObject | None:

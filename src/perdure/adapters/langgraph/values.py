@@ -12,6 +12,7 @@ Full pages are gathered into pages of pages, so a list that grows costs what is 
 """
 
 from base64 import b64decode, b64encode
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from copy import copy
@@ -76,6 +77,8 @@ class Encoder:
         self._thread, self._writer, self._serde = thread, writer, serde
         self._on_message = on_message
         self._added: set[str] = set()
+        self._unnamed: Counter[str] = Counter()
+        self._is_snapshot = False  # it repeats messages, and may give them other ids each time
         self._is_open = is_open(serde)
 
     def node(self, value: Any, depth: int = SPLIT_DEPTH) -> Node:
@@ -83,20 +86,32 @@ class Encoder:
         if kind in messages.TYPES:
             return self._message(value)
         if depth and kind is list:
-            return self._kept(self._list(value, lambda item: self._item(item, depth - 1)))
+            return self._kept(self._list(value, depth - 1))
         if depth and kind is dict and self._is_open and all(type(name) is str for name in value):
             fields = {name: self.node(item, depth - 1) for name, item in value.copy().items()}
             return self._kept({"dict": fields})
         if depth and (field := _carrier_field(value)):
+            self._is_snapshot |= field == "value"
             shell = self._leaf(_with(value, field, None))
             return {"shell": shell, "inner": self.node(getattr(value, field), depth - 1)}
         return self._leaf(value)
 
-    def conversation(self, value: Any) -> Node:
-        """The channel `messages`, in which plain dicts count as messages too."""
-        if type(value) is not list or not self._is_open:
-            return self.node(value)
-        return self._kept(self._list(value, self._spoken))
+    def show(self, written: Any) -> list[str]:
+        """Show the messages with no id that end a write. A DeltaChannel has them nowhere else.
+
+        They cannot be told from earlier ones with the same words. The last counts as new unless
+        it was just shown, and those before it only if their words are.
+        """
+        news: list[tuple[str, JsonObject]] = []
+        for item in reversed(written if type(written) is list else [written]):
+            if not (message := messages.nameless(item)):
+                break
+            fields = messages.fields_of(message) | {"id": None}
+            key, stored = messages.key_of(fields), self._stored_fields(type(message), fields)
+            if not (key and stored) or key == self._thread.last_shown or (news and self._has(key)):
+                break
+            news.append((key, stored))
+        return [self._say(key, stored) for key, stored in reversed(news)]
 
     def whole(self, value: Any) -> Node:
         """A small value that is unlike any other."""
@@ -108,24 +123,13 @@ class Encoder:
         except ValueError:
             return None
 
-    def _item(self, item: Any, depth: int) -> Node:
-        return self.node(item, depth if type(item) is Send else 0)
-
-    def _spoken(self, item: Any) -> Node:
-        if type(item) is dict and "role" in item and (key := messages.key_of(item)):
-            if self._has(key):
-                return key
-            if copied := self._as_json(item):
-                return self._say(key, copied["json"], raw=True)
-        return self._item(item, SPLIT_DEPTH - 1)
-
-    def _list(self, values: list[Any], encode: Callable[[Any], Node]) -> JsonObject:
+    def _list(self, values: list[Any], depth: int) -> JsonObject:
         known, key_of, fields_of = self._thread.values, messages.key_of, messages.fields_of
         nodes = [
             # The way of every old message at every step, so it is spelled out.
             key
             if type(item) in messages.TYPES and (key := key_of(fields_of(item))) in known
-            else encode(item)
+            else self.node(item, depth if type(item) is Send else 0)
             for item in values.copy()
         ]
         width = PAGE_OF_NUMBERS if _NUMBERS.issuperset(map(type, values)) else PAGE
@@ -149,8 +153,6 @@ class Encoder:
         if self._is_open and type(value) in _NUMBERS and -_HUGE < (value or 0) < _HUGE:
             return value
         tag, data = self._serde.dumps_typed(value)
-        if value is None:
-            return _spelled(tag, data)
         key = xxh3_128_hexdigest(b"%b:%b" % (tag.encode(), data))
         if self._has(key):
             return key
@@ -168,30 +170,34 @@ class Encoder:
             return key
         if not self._is_open:
             return self._keep(key, _spelled(*self._serde.dumps_typed(message)))
-        if not (copied := self._as_json(messages.without_defaults(type(message), fields))):
+        if not (stored := self._stored_fields(type(message), fields)):
             return self._leaf(message)
-        nameless = messages.key_of(fields | {"id": None})
-        if nameless in self._thread.values and nameless not in self._thread.named:
-            if self._is_first(f"named:{nameless}"):
-                return self._keep(key, {"named": nameless, "id": fields["id"]})
-        return self._say(key, copied["json"])
+        nameless = messages.key_of(fields | {"id": None}) or key
+        unnamed = self._thread.unnamed[nameless] + self._unnamed[nameless]
+        if unnamed > 0 or (self._is_snapshot and self._has(nameless)):
+            self._unnamed[nameless] -= 1
+            return self._keep(key, {"named": nameless, "id": fields["id"]})
+        return (
+            self._say(key, stored) if nameless == key else self._say(key, stored, nameless=nameless)
+        )
+
+    def _stored_fields(self, cls: Any, fields: JsonObject) -> JsonObject | None:
+        copied = self._as_json(messages.without_defaults(cls, fields))
+        return copied and copied["json"]
 
     def _say(self, key: str, fields: JsonObject, **extra: Json) -> str:
         self._on_message()
         (entry,) = items.split(fields, messages.describe(fields), FRAMEWORK)
         items.add(self._writer, [entry | {"key": key} | extra])
         self._added.add(key)
+        self._unnamed[key] += "nameless" not in extra
         return key
 
     def _keep(self, key: str, node: Node) -> str:
-        if self._is_first(key):
+        if not self._has(key):
+            self._added.add(key)
             self._writer.record("extension", name=VALUE, data={"key": key, "value": node})
         return key
-
-    def _is_first(self, key: str) -> bool:
-        is_new = not self._has(key)
-        self._added.add(key)
-        return is_new
 
     def _has(self, key: str) -> bool:
         return key in self._thread.values or key in self._added
@@ -199,14 +205,12 @@ class Encoder:
 
 def decode(node: Node, thread: Thread, serde: SerializerProtocol) -> Any:
     if type(node) is str:
-        if (line := _stored(node, thread)) is None:
-            return None
+        line = _stored(node, thread)
         if line["kind"] == "record":
             return decode(line["data"]["value"], thread, serde)
         if "value" in line:
             return decode(line["value"], thread, serde)
-        fields = items.join([line])
-        return fields if line.get("raw") else messages.rebuilt(fields)
+        return messages.rebuilt(items.join([line]))
     if type(node) is not dict:
         return node
     if "json" in node:
@@ -216,23 +220,19 @@ def decode(node: Node, thread: Thread, serde: SerializerProtocol) -> Any:
     if "dict" in node:
         return {name: decode(item, thread, serde) for name, item in node["dict"].items()}
     if "named" in node:
-        message = decode(node["named"], thread, serde)
-        return message and _with(message, "id", node["id"])
+        return _with(decode(node["named"], thread, serde), "id", node["id"])
     if "shell" in node:
         shell = decode(node["shell"], thread, serde)
         return _with(shell, _carrier_field(shell) or "", decode(node["inner"], thread, serde))
     found = [item for page in node.get("pages", ()) for item in decode(page, thread, serde)]
-    for item in node.get("list", ()):
-        if (value := decode(item, thread, serde)) is not None or type(item) is not str:
-            found.append(value)  # a key stands for None only if its message was erased
-    return found
+    return found + [decode(item, thread, serde) for item in node.get("list", ())]
 
 
 def keys_in(node: Node, thread: Thread, known: Container[str]) -> Iterator[str]:
     """Every key that `node` needs, but for those in `known` and what only they need."""
     if type(node) is str and node not in known:
         yield node
-        line = _stored(node, thread) or {}
+        line = _stored(node, thread)
         yield from keys_in(line.get("data", line).get("value"), thread, known)
     elif type(node) is dict:
         inner = [node.get("named"), node.get("shell"), node.get("inner"), *node.get("pages", ())]
@@ -240,12 +240,10 @@ def keys_in(node: Node, thread: Thread, known: Container[str]) -> Iterator[str]:
             yield from keys_in(child, thread, known)
 
 
-def _stored(key: str, thread: Thread) -> JsonObject | None:
+def _stored(key: str, thread: Thread) -> JsonObject:
     if key in thread.values:
         line: JsonObject = plain.decode(thread.values[key])
         return line
-    if thread.has_erased:
-        return None
     raise DamagedError(
         f"A checkpoint needs the value {key}, which its session lacks. "
         "Go on from an earlier checkpoint, or delete the thread.",

@@ -59,10 +59,7 @@ class PerdureConversationStore(ConversationStore):
         return list(map(_RECORD.validate_python, await storage_step("conversation: list", notes)))
 
     async def read_entry(self, entry_id: str) -> ConversationEntry:
-        for entry in await offload(self._history, entry_id, 1):
-            if entry.id == entry_id:
-                return entry
-        raise NotFoundError(f"Entry {entry_id!r} was erased.", code="entry_not_found")
+        return (await offload(self._history, entry_id, 1))[0]
 
     async def read_history(
         self, head_id: str | None, *, limit: int | None = None
@@ -130,7 +127,7 @@ class PerdureConversationStore(ConversationStore):
     def _history(self, head_id: str, limit: int | None) -> list[ConversationEntry]:
         view = self._home_of(head_id)
         stored = list(islice(items.newest_first(view, FRAMEWORK, head_id), limit))[::-1]
-        self._remember(view.stream.id, *(each.parent_id for each in stored[:1]))
+        self._remember(view.stream.id, stored[0].parent_id)
         messages = ModelMessagesTypeAdapter.validate_python([each.item for each in stored])
         return [
             ConversationEntry(id=each.id, parent_id=each.parent_id, message=message)
@@ -254,7 +251,7 @@ def _describe(message: Json) -> list[items.Said]:
                 said.append(items.said("system", [items.text(*content)]))
             case {"part_kind": "user-prompt"}:
                 said.append(items.said("user", items.texts(part["content"], *content)))
-            case {"part_kind": "retry-prompt", "tool_name": None}:
+            case {"part_kind": "retry-feedback"} | {"part_kind": "retry-prompt", "tool_name": None}:
                 said.append(items.said("user", [items.text(*content)]))
             case {"part_kind": "tool-return" | "retry-prompt" as kind, "tool_call_id": id}:
                 failed = kind == "retry-prompt" or part.get("outcome", "success") != "success"
