@@ -8,6 +8,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -215,10 +216,11 @@ def test_memory_and_open_files_stay_bounded_over_many_streams(log):
     before = open_files()
     tracemalloc.start()
     try:
-        early, late = touch(range(500)), touch(range(500, 2000))
+        sizes = [touch(range(first, first + 400)) for first in range(0, 2000, 400)]
     finally:
         tracemalloc.stop()
-    assert late - early < 1500 * 50
+    # A leak shows in every stretch; a bounded table that is resized shows in only one.
+    assert min(late - early for early, late in pairwise(sizes)) < 400 * 20
     assert open_files() <= before + OPEN_FILES + 1
     assert texts(log, "s0") == ["a", "b"]
     log.close()
