@@ -1,7 +1,7 @@
 """`open` and `Store`, which wire the parts together."""
 
 import os
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from perdure.errors import InvalidValueError
 from perdure.log import Log
@@ -11,12 +11,30 @@ from perdure.store.sessions import Sessions
 from perdure.store.states import States
 from perdure.waiting import twin
 
+if TYPE_CHECKING:
+    from perdure.store.attention import Item
+    from perdure.store.search import Hit
+
 
 class Store(Sessions, Runs, States):
     """Sessions, runs and shared state on one log. Safe to share between threads."""
 
     def __init__(self, log: Log) -> None:
         self.log = log
+
+    def attention(self) -> "list[Item]":
+        """All that waits for a person, the most urgent first, each with what would settle it."""
+        from perdure.store.attention import attention
+
+        return attention(self)
+
+    def search(self, text: str, limit: int | None = 50) -> "list[Hit]":
+        """The entries of sessions and the records of runs that have every word of `text`."""
+        from perdure.store.search import search
+
+        return search(self, text, limit)
+
+    aattention, asearch = twin(attention), twin(search)
 
     def close(self) -> None:
         self.log.close()

@@ -1,13 +1,17 @@
 """A store as a schema."""
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 from psycopg.pq.abc import PGresult
+from xxhash import xxh3_128_hexdigest
 
 from perdure import plain
 from perdure.log.contract import Kind, Position, Query, Stream, Summary
 from perdure.log.files.catalogue import select
+from perdure.log.files.disk import Disk
 from perdure.log.log import Log
 from perdure.log.postgres.address import Address
 from perdure.log.postgres.database import Database
@@ -65,6 +69,29 @@ class PostgresLog(Log):
 
     def exists(self) -> bool:
         return self._database.read("ends", bytea_array([])) is not None
+
+    def stamps(self, kind: Kind[Any]) -> dict[str, str]:
+        """Each stream's `stamp`, by its id, in one call."""
+        rows = self._database.read("stamps", kind.name)
+        pairs = (
+            (row.decode("utf-8", "surrogatepass").split(" ", 1) for row in column(rows))
+            if rows
+            else ()
+        )
+        return {id: stamp for stamp, id in pairs}
+
+    def cache_path(self, name: str) -> str | None:
+        """No erasure can reach this file, so it may hold only what `cache_secret` has hashed."""
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        store = xxh3_128_hexdigest(utf8(self.location))
+        with suppress(OSError):
+            os.close(Disk().open_cache(path := os.path.join(home, "perdure", f"{store}.{name}")))
+            return path
+        return None
+
+    def cache_secret(self) -> bytes:
+        """It changes whenever a stream is replaced or deleted."""
+        return self._database.value("cache_secret") or os.urandom(16)
 
     def close(self) -> None:
         super().close()

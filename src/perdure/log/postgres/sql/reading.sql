@@ -63,6 +63,15 @@ begin
         from unnest(_refs) r;
 end $$;
 
+create function perdure.stamps(_kind text) returns setof bytea language sql stable as $$
+    select convert_to(number || ':' || seq || ' ', 'UTF8') || id
+    from perdure.streams where kind = _kind
+$$;
+
+create function perdure.cache_secret() returns bytea language sql stable as $$
+    select uuid_send(secret) from perdure.cache
+$$;
+
 create function perdure.due(_kind text, _now bigint) returns setof bytea language plpgsql stable
 set enable_seqscan = off set enable_sort = off set plan_cache_mode = force_generic_plan as $$
 begin

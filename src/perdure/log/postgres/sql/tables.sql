@@ -57,6 +57,9 @@ create table perdure.aside (
 );
 create index aside_by_ref on perdure.aside (ref);
 
+-- Clients hash their local caches with this. Each erasure changes it, which makes those unreadable.
+create table perdure.cache as select gen_random_uuid() as secret;
+
 create table perdure.leases (
     ref bytea primary key,
     fence bigint not null,

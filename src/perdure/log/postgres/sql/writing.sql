@@ -104,6 +104,7 @@ begin
     delete from perdure.streams where ref = _ref returning number into old;
     if found then
         insert into perdure.aside values (old, _ref, true, clock_timestamp(), 0);
+        update perdure.cache set secret = gen_random_uuid();
     end if;
     for old in select number from perdure.aside
         where ref = _ref and not (kept and _keep) for update

@@ -1,0 +1,180 @@
+"""All that waits for a person, and what would settle it. It only reads."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import msgspec
+from msgspec.structs import replace
+
+from perdure.errors import DamagedError, NotFoundError, VersionError
+from perdure.log import Query, Summary
+from perdure.plain import JsonObject, to_plain
+from perdure.session.fold import SESSIONS
+from perdure.session.handle import Session
+from perdure.session.operation import Operation
+from perdure.state.fold import STATES
+from perdure.workflows.control.trace import summarise
+from perdure.workflows.fold import RUNS
+
+if TYPE_CHECKING:
+    from perdure.store import Store
+
+Reason: TypeAlias = Literal[
+    "damaged", "unknown_outcome", "approval", "blocked", "interrupted", "signal", "failed"
+]
+Action: TypeAlias = Literal[
+    "approve", "deny", "resolve", "resume", "abort", "retry", "signal", "cancel", "repair", "show"
+]
+
+_URGENCY: tuple[Reason, ...] = Reason.__args__  # type: ignore[attr-defined]
+
+
+class Item(msgspec.Struct, frozen=True, kw_only=True):
+    """One thing to settle. `what` and the fields after `actions` hold stored text.
+
+    Most actions are methods of the session's `lane` or of the run. `resume` needs the user's
+    code, and `show` is for what only their next message can settle.
+    """
+
+    kind: Literal["session", "run", "state"]
+    id: str
+    reason: Reason
+    what: str
+    updated: int
+    tokens: int = 0
+    cost: float | None = None  # of the whole session or run; None if it is not known
+    actions: tuple[Action, ...] = ()
+    lane: str = "main"
+    call_id: str | None = None
+    step: str | None = None  # its place in the run
+    name: str | None = None  # of the tool, the step or the signal
+    arguments: JsonObject | None = None
+    key: str | None = None  # a step's idempotency key, by which to ask the outside world
+    agent: str | None = None
+    module: str | None = None  # where the workflow was defined: a hint, never to be imported
+
+
+def attention(store: "Store") -> list[Item]:
+    """The most urgent reasons first, and within each the newest first.
+
+    It knows the damage that opening a stream meets. Only `check` reads every byte.
+    """
+    items: list[Item] = []
+    for name, kind, statuses, explain in (
+        ("session", SESSIONS, ["running", "waiting", "failed"], _of_session),
+        (
+            "run",
+            RUNS,
+            ["queued", "running", "interrupted", "waiting", "blocked", "failed"],
+            _of_run,
+        ),
+        ("state", STATES, [], None),
+    ):
+        for summary in store.log.summaries(kind, Query(statuses=[*statuses, "damaged"])):  # type: ignore[arg-type]
+            try:
+                if summary.status == "damaged" or explain is None:
+                    items.append(_damaged(name, summary, summary.details["error"]))
+                else:
+                    items += explain(store, summary)
+            except (DamagedError, VersionError) as error:
+                items.append(_damaged(name, summary, str(error)))
+            except NotFoundError:  # it was deleted since it was listed
+                continue
+    return sorted(items, key=lambda item: (_URGENCY.index(item.reason), -item.updated))
+
+
+def _about(kind: Any, summary: Summary) -> Item:
+    tokens, cost = summary.details.get("tokens", 0), summary.details.get("cost")
+    fields: Any = {"id": summary.id, "updated": summary.updated, "tokens": tokens, "cost": cost}
+    return Item(kind=kind, reason="interrupted", what="", **fields)
+
+
+def _damaged(kind: str, summary: Summary, error: str) -> Item:
+    what, can_be_repaired, _ = error.partition(" `perdure check`")
+    actions = ("repair",) if can_be_repaired else ()
+    return replace(_about(kind, summary), reason="damaged", what=what, actions=actions)
+
+
+def _of_session(store: "Store", summary: Summary) -> Iterator[Item]:
+    session, item = store.session(summary.id), _about("session", summary)
+    view = session.journal.read()
+    # A sub-agent, or a workflow's agent, goes on with whatever started it.
+    is_own = "caller" not in view.header and "run" not in summary.metadata
+    for name, operation in view.fold.open_operations().items():
+        about = replace(item, lane=name, agent=operation.agent)
+        for each in _of_lane(session.lane(name), operation, about):
+            if is_own or each.reason != "interrupted":
+                yield each
+    finish = view.fold.lanes["main"].last_finish
+    if is_own and not view.fold.busy and finish and finish["outcome"] == "failed":
+        cause = (finish.get("error") or {}).get("message") or "no cause was recorded"
+        yield replace(item, reason="failed", what=f"The agent failed: {cause}", actions=("show",))
+
+
+_WHY_HELD = {
+    "approval": "waits for approval.",
+    "unknown_outcome": "may have run already, and the model wants to repeat it.",
+    "torn_log": "may have run already: a write to the log was cut short.",
+}
+
+
+def _of_lane(session: Session, operation: Operation, item: Item) -> Iterator[Item]:
+    flight = session.in_flight()
+    if flight is None or flight.aborting:
+        return
+    is_dead = flight.status == "interrupted"
+    for call in operation.open_calls():
+        block, started = call.block, call.started
+        arguments = to_plain(block.get("arguments") or {})
+        about = replace(item, call_id=block["id"], name=block["name"], arguments=arguments)
+        if call.held and not call.decision:
+            why = call.held["reason"]
+            yield replace(
+                about,
+                reason="approval" if why == "approval" else "unknown_outcome",
+                what=f"{block['name']} {_WHY_HELD.get(why, _WHY_HELD['approval'])}",
+                actions=("approve", "deny")
+                if why == "approval"
+                else ("resolve", "approve", "deny"),
+            )
+        elif is_dead and started and started.get("replay", "never") == "never":
+            is_resolved = call.decision and call.decision["verdict"] == "resolve"
+            if not (is_resolved or started.get("childSessionId")):
+                what = f"{block['name']} was cut off, and may or may not have had its effect."
+                yield replace(about, reason="unknown_outcome", what=what, actions=("resolve",))
+    if is_dead:
+        calls = ", ".join(call.tool for call in flight.calls)
+        what = f"No process is driving this agent, which stopped at {calls or 'a model request'}."
+        yield replace(item, what=what, actions=("resume", "abort"))
+
+
+def _of_run(store: "Store", summary: Summary) -> Iterator[Item]:
+    run = summarise(store.log, summary)
+    was_settled = run.status == "queued" and run.reason in ("resolved", "retry")
+    if run.status in ("queued", "running") and not was_settled:
+        return
+    if run.status == "waiting" and all(need["kind"] != "signal" for need in run.needs):
+        return
+    view = store.log.journal(RUNS, run.id).read()
+    fold, item = view.fold, replace(_about("run", summary), module=view.header.get("module"))
+    for need in fold.needs:
+        about = replace(item, name=need.get("name"), step=need.get("place"), key=need.get("key"))
+        if need["kind"] == "unknown" and not fold.has(need):
+            what = f"Step {need['name']} may or may not have had its effect: {need['why']}."
+            yield replace(about, reason="unknown_outcome", what=what, actions=("resolve", "cancel"))
+        elif need["kind"] == "signal" and not fold.has(need):
+            what = f"{run.workflow} waits for the signal {need['name']}."
+            yield replace(about, reason="signal", what=what, actions=("signal", "cancel"))
+    if fold.passive:  # a child goes on with its parent, and an import never does
+        return
+    if run.status == "failed":
+        error = store.get_run(run.id).info().error
+        cause = f"{error['type']}: {error['message']}" if error else run.reason
+        what = f"{run.workflow} failed: {cause}"
+        yield replace(item, reason="failed", what=what, actions=("resume", "retry"))
+    elif run.reason == "crashes":
+        what = f"{run.workflow} keeps killing its process. Remove the cause first."
+        yield replace(item, reason="blocked", what=what, actions=("resume", "retry", "cancel"))
+    elif run.status == "interrupted" or was_settled:
+        what = f"No process is driving {run.workflow}, which has finished {run.steps} of its steps."
+        yield replace(item, what=what, actions=("resume", "cancel"))
