@@ -208,6 +208,23 @@ def test_a_tear_in_a_map_casts_doubt_only_on_the_items_near_it(location, world):
     assert world.done == [str(n) for n in range(20)]
 
 
+@files_only
+def test_damage_that_a_replay_meets_stops_the_run(location, world, act):
+    @named
+    def flow():
+        for n in range(300):
+            with contextlib.suppress(Exception):
+                act(f"item {n}")
+        world.die()
+
+    world.crash(flow)
+    path = Path(location, "runs", "r.jsonl")
+    path.write_bytes(path.read_bytes().replace(b"item 150", b"ITEM 150"))
+    with pytest.raises(perdure.DamagedError):
+        perdure.open(location).run(flow, id="r")
+    assert len(world.done) == 300
+
+
 def test_any_one_lost_record_repeats_no_default_step(store, world, act):
     @step
     def last():

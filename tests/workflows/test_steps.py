@@ -2,6 +2,8 @@ import asyncio
 import errno
 import inspect
 import json
+import os
+import signal
 import subprocess
 import threading
 import time
@@ -9,6 +11,7 @@ from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 
+import pydantic
 import pytest
 
 import perdure
@@ -140,6 +143,12 @@ def test_no_except_clause_gets_past_an_unknown_step(store, world):
     assert world.done == ["first"]
 
 
+def invalid():
+    with pytest.raises(pydantic.ValidationError) as raised:
+        pydantic.TypeAdapter(int).validate_python("x")
+    return raised.value
+
+
 class Declined(ValueError):
     def __init__(self, code, *, card):
         super().__init__(f"declined: {code}")
@@ -155,6 +164,7 @@ class Declined(ValueError):
         (subprocess.CalledProcessError(2, ["ls"]), ("returncode", "cmd")),
         (json.JSONDecodeError("bad", "{", 1), ("pos",)),
         (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), ("reason",)),
+        (invalid(), ()),
         (ExceptionGroup("both", [KeyError("a"), OSError("b")]), ("message",)),
     ],
     ids=lambda value: type(value).__name__,
@@ -324,6 +334,30 @@ def test_ctrl_c_is_not_a_crash(store):
             store.run(flow, id="r")
         assert store.get_run("r").status == "interrupted"
     assert store.run(flow, id="r") == "done"
+
+
+def test_ctrl_c_during_a_commit_loses_no_outcome(store, world, monkeypatch):
+    act = step(name="act")(lambda n: world.do(n))
+    flow = workflow(lambda: len([act(n) for n in range(3)]))
+    stream = store.submit(flow, id="r").journal.stream
+    append, counter = type(stream).append, iter(range(1000))
+
+    def interrupted(*arguments):
+        count = next(counter)
+        if count == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+        position = append(*arguments)
+        if count in (6, 11):
+            os.kill(os.getpid(), signal.SIGINT)
+        return position
+
+    monkeypatch.setattr(type(stream), "append", interrupted)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            store.run(flow, id="r")
+    assert store.run(flow, id="r") == 3
+    assert world.done == list("012")
+    assert "crash" not in [event.type for event in store.get_run("r").timeline()]
 
 
 @pytest.mark.parametrize("is_async", [True, False])

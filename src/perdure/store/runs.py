@@ -146,7 +146,7 @@ class Runs:
             prefix=prefix,
             statuses=["running", "interrupted"] if is_open else [status] if status else [],
             metadata={name: value for name, value in wanted.items() if value is not None},
-            after=after and (after.updated, after.id),
+            after=(after.updated, after.id) if after else None,
             limit=None if is_open else limit,
         )
         found = (summarise(self.log, each) for each in self.log.summaries(RUNS, query))

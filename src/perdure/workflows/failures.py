@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from traceback import format_exception
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from perdure.errors import InvalidValueError
@@ -79,25 +79,28 @@ def rebuild(failure: JsonObject) -> Exception:
 def _instance(kind: type[Exception], failure: JsonObject) -> Exception:
     message = failure["message"]
 
-    def made(of: Any) -> Exception:
-        error: Exception
+    def made(of: Any) -> Any:
+        error: Any
         if issubclass(of, ExceptionGroup):
             parts = [rebuild(each) for each in failure["errors"]]
             error = ExceptionGroup.__new__(of, failure["fields"]["message"], parts)
+        elif hasattr(of, "from_exception_data"):  # Pydantic's can be made in no other way
+            error = of.from_exception_data(of.__name__, [])
         else:
             error = next(k for k in of.__mro__ if k.__module__ == "builtins").__new__(of)
             error.args = tuple(checked(failure.get("args", [message])))
         for name, value in checked(failure.get("fields", {})).items():
             with suppress(AttributeError, TypeError):
-                object.__setattr__(error, name, value)
+                if not name.startswith("__"):
+                    object.__setattr__(error, name, value)
         return error
 
-    error = made(kind)
+    error: Exception = made(kind)
     module, _, name = failure["type"].rpartition(".")
     if _text(error) == message and kind.__name__ == name:
         return error
     members = {"__module__": module or "builtins", "__str__": lambda _: message, "_stands_in": True}
-    return made(type(name, (kind,), members))
+    return cast(Exception, made(type(name, (kind,), members)))
 
 
 def _find(name: str) -> type[Exception] | None:

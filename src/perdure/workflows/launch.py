@@ -58,7 +58,7 @@ def begin(
 
     if journal.view.position:
         journal.read()
-    header = {"workflow": workflow.name, "module": workflow.signature.fn.__module__}
+    header: JsonObject = {"workflow": workflow.name, "module": workflow.signature.fn.__module__}
     header |= {"key": urandom(16).hex(), **links, "input": input}
     is_new = journal.commit(decide, lease=lease, header=header)
     if journal.view.fold.status not in FINISHED:

@@ -38,7 +38,7 @@ def pending_ids(pending: Iterable[PendingCall]) -> list[str]:
 
 
 def is_decided(log: Log, need: JsonObject) -> bool:
-    return pending_ids(session_of(log, need).pending()) != need["calls"]
+    return pending_ids(session_of(log, need).pending()) != list(need["calls"])
 
 
 def _prompt_id(intent: JsonObject) -> str | None:

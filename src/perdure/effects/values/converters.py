@@ -3,7 +3,7 @@
 A converter reports a fault as msgspec does: "reason - at `$.path`".
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import lru_cache
 from os import PathLike, fspath
 from types import NoneType, UnionType
@@ -68,7 +68,7 @@ class _Pydantic:
         return self._adapter.json_schema()
 
 
-_pydantic = lru_cache(maxsize=256)(_Pydantic)
+_pydantic: Callable[[Any], _Pydantic] = lru_cache(maxsize=256)(_Pydantic)
 
 
 class _Msgspec:

@@ -96,6 +96,8 @@ class _AgentCall:
                 wait: JsonObject = {"until": now_ms() + (pause_ms := min(2 * pause_ms, longest))}
             else:
                 self._charge(result.usage)
+                if driver.has_spending_limit:
+                    driver.commit_charges()
                 if result.status != "waiting":
                     return result
                 wait = {"kind": "approval", "calls": pending_ids(result.pending), **self.links}
@@ -110,6 +112,7 @@ class _AgentCall:
         self.first_seen = first
         if driver.has_spending_limit:  # otherwise the end of the call is soon enough
             self._charge(usage)
+            driver.commit_charges()
         driver.check_limits(spending=True, is_priced=usage.cost is not None)
         if own := self.options.get("guard"):
             own(usage)

@@ -24,7 +24,8 @@ def run_child(call: Call, workflow: "Workflow", budget: Budget | None) -> Work[A
         id = f"{workflow.name[:100]}-{call.key}"
         journal = driver.journal.log.journal(RUNS, id)
         if call.state == "pending":  # the parent is being retried from here
-            launch.reopen(journal, budget)
+            with driver.own_faults():
+                launch.reopen(journal, budget)
         if call.state != "started":
             call.write("started", run=id)
         while True:
@@ -34,7 +35,8 @@ def run_child(call: Call, workflow: "Workflow", budget: Budget | None) -> Work[A
                 break
             driver.check_limits()
             yield from hold(call.branch, [_need(call, journal)])
-        ending, cause = launch.ending(journal, child), child and child.error
+        with driver.own_faults():
+            ending, cause = launch.ending(journal, child), child.error if child else None
         if ending["status"] == "completed":
             call.write("completed", result=ending.get("result"), run=id)
         else:
@@ -64,7 +66,7 @@ def _drive(
         raise Halt from None
     finally:
         parent.active.discard(call.place)
-        parent.children.discard(child)  # type: ignore[arg-type]
+        parent.children.discard(child)
     return child
 
 

@@ -123,7 +123,7 @@ class _Group:
                 yield from self._advance(None, None)
         finally:
             for item in self.items:
-                if iscoroutine(item) and not item.cr_suspended and not item.cr_running:  # type: ignore[attr-defined]
+                if iscoroutine(item) and not item.cr_suspended and not item.cr_running:
                     item.close()  # or Python would warn that it was never awaited
         if self.errors and not return_exceptions:
             first = self.errors[min(self.errors)]
@@ -150,6 +150,9 @@ class _Group:
                     yield from self._advance(seconds_to_next_look(needs), bell)
                 elif needs and not self.ready:
                     yield from hold(call.branch, needs)
+        except (KeyboardInterrupt, SystemExit) as interruption:
+            driver.halt(interruption, interrupt=True)
+            raise
         finally:
             driver.bells.discard(bell)
             for _, branch in self.running.values():

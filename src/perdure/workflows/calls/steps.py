@@ -10,7 +10,7 @@ import msgspec
 from perdure.effects.current import Current
 from perdure.effects.policy import Policy, Unrecovered, effect, may_have_happened, recovered
 from perdure.effects.values import Codec
-from perdure.errors import InvalidValueError
+from perdure.errors import InvalidValueError, StorageError
 from perdure.ids import now_ms
 from perdure.plain import Json
 from perdure.waiting import Job, Wait, Work
@@ -67,6 +67,10 @@ def record(branch: Branch, name: str, input: Json, work: Callable[[], Work[Json]
     return recorded(Call(branch, "step", name, input))
 
 
+def _is_cancellation(error: BaseException) -> bool:
+    return type(error).__name__ == "CancelledError"  # without importing asyncio
+
+
 class _Step:
     nested = False
     cause: Exception | None = None
@@ -88,8 +92,7 @@ class _Step:
             self._check_given_result()
         while not call.is_over:
             if call.place in driver.unknown:
-                call.branch.passed(call.last)
-                yield from hold(call.branch, [driver.unknown[call.place]])
+                yield from self._block()
             if call.state == "retrying":
                 yield from hold(call.branch, [self._need("retry", until=call.last["until"])])
             driver.active.add(call.place)
@@ -113,6 +116,17 @@ class _Step:
         except InvalidValueError as error:
             self._give_up(str(error).removesuffix("."))
 
+    def _block(self) -> Work[None]:
+        """Never returns. A task that is cancelled here must not carry on either."""
+        call, driver = self.call, self.driver
+        call.branch.passed(call.last)
+        try:
+            yield from hold(call.branch, [driver.unknown[call.place]])
+        except BaseException as error:
+            if _is_cancellation(error):
+                driver.halt(Leave("blocked", list(driver.unknown.values())))
+            raise
+
     def _is_open(self) -> bool:
         return self.call.state in ("started", "unknown") or self.call.last.get("unsure", False)
 
@@ -135,24 +149,26 @@ class _Step:
         call, driver, timeout = self.call, self.driver, self.options.timeout
         if call.state == "retrying":
             self.attempt += 1
-        if self.policy.replay != "safe":
-            self._write("started")
-        elif driver.recorder.pending:  # such as a random number that this step was given
-            driver.recorder.commit()
-        if driver.stop:
-            if call.state == "started":
-                self._write("pending")
-            raise Halt
         job = effect(self.fn, self._current(), awaits=self.awaits, inline=timeout is None)
         job.nested = self.nested
         job.context.run(in_step.set, call)
-        self.began = now_ms()
-        driver.effects.add(job)
         try:
+            if driver.is_resting:
+                driver.wake()
+            if self.policy.replay != "safe":
+                self._write("started")
+            elif driver.recorder.pending:  # such as a random number that this step was given
+                driver.recorder.commit()
+            self.began = now_ms()
+            driver.effects.add(job)
+            if driver.stop:
+                raise Halt
             yield Wait((job,), timeout)
         except BaseException:
             if job.done and job.error is None:  # interrupted too late to matter
                 self._ended(job)
+            elif not job.started and self.policy.replay != "safe":
+                self._write("pending")
             raise
         finally:
             driver.effects.discard(job)
@@ -171,6 +187,9 @@ class _Step:
     def _ended(self, job: Job) -> None:
         if job.error is None:
             self._complete(job.value, False)
+        elif self.nested and isinstance(job.error, StorageError):
+            self.driver.halt(job.error)
+            raise Halt
         elif isinstance(job.error, Exception):
             self._failed(job.error)
         elif self.driver.stop:
@@ -179,12 +198,20 @@ class _Step:
             raise job.error
 
     def _complete(self, value: Any, was_recovered: bool) -> None:
-        if self.options.usage:
-            self.driver.charge(self.call.place, self.options.usage(value))
         fields: dict[str, Any] = {"recovered": True} if was_recovered else {"began": self.began}
         if self.attempt > 1:
             fields["attempt"] = self.attempt
-        self.call.complete(self.codec, value, **fields)
+        if self.options.usage is None:
+            self.call.complete(self.codec, value, **fields)
+            return
+        try:
+            spent = self.options.usage(value)
+            self.driver.charge(self.call.place, Spent(int(spent.tokens), float(spent.cost or 0)))
+        except Exception as error:
+            self.call.fail(error, **fields)
+        else:
+            self.call.complete(self.codec, value, **fields)
+            self.driver.commit_charges()
 
     def _failed(self, error: Exception) -> None:
         self.cause = error
@@ -201,7 +228,7 @@ class _Step:
         """Code that catches an interruption must not go on as if the step had not begun."""
         if isinstance(error, Halt):
             return
-        if type(error).__name__ != "CancelledError":
+        if not _is_cancellation(error):
             self.driver.halt(error)
         elif self.call.state == "started" and not self.driver.stop:
             self.driver.halt(Leave("queued"))

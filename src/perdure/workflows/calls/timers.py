@@ -112,7 +112,7 @@ def _wait(call: Call, annotation: Any, timeout: float | timedelta | None) -> Wor
 
 def _take(call: Call, until: int | None, seconds: float | None) -> bool:
     """End the wait if it can. A signal that came after the timeout is left for a later wait."""
-    with call.driver.recorder.mutex:
+    with call.driver.recorder.mutex, call.driver.own_faults():
         view = call.driver.journal.read()
         for seq in view.fold.signals.get(call.name, ())[:1]:
             signal = view.record(seq)

@@ -25,8 +25,8 @@ Key = tuple[str, str | None]
 
 
 class Chores:
-    def __init__(self, log: Log, sources: Iterable[Any], finished: Callable[[], object]) -> None:
-        self._log, self._finished = log, finished
+    def __init__(self, log: Log, sources: Iterable[Any], cap: Callable[[], object]) -> None:
+        self._log, self._cap, self._has_finished = log, cap, False
         self.workflows: dict[str, Workflow] = {}
         self.agents: dict[str, Agent] = {}
         self._drivers: set[Driver] = set()
@@ -98,8 +98,7 @@ class Chores:
                 yield from driver.drive()
             finally:
                 self._drivers.discard(driver)
-        if journal.view.fold.due() is None:
-            self._finished()
+        self._has_finished = True
         return True
 
     def _may_risk(self, driver: Driver) -> bool:
@@ -116,8 +115,13 @@ class Chores:
         for driver in list(self._drivers):
             driver.halt(Leave("queued"))
 
-    def fire_schedules(self) -> bool:
-        now, fired = datetime.now(UTC).replace(microsecond=0), False
+    def tidy(self) -> None:
+        if self._has_finished:
+            self._has_finished = False
+            self._cap()
+
+    def fire_schedules(self) -> None:
+        now = datetime.now(UTC).replace(microsecond=0)
         for workflow in self.workflows.values() if now != self._second else ():
             time = workflow.schedule and workflow.schedule.latest(now)
             if time and time != self._fired.get(workflow.name) and now - time <= CATCH_UP:
@@ -125,10 +129,9 @@ class Chores:
                 input = workflow.signature.outline([time] if takes_time else [], {})
                 journal = self._log.journal(RUNS, firing_id(workflow.name, time))
                 if journal.read().position is None:
-                    fired |= launch.begin(journal, workflow, input, None, None)
+                    launch.begin(journal, workflow, input, None, None)
                 self._fired[workflow.name] = time
         self._second = now
-        return fired
 
 
 def _members(source: Any) -> Iterator[Any]:

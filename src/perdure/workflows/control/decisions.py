@@ -123,7 +123,8 @@ def _chosen(
 
 def retry(journal: Journal[RunFold], budget: Budget | None) -> bool:
     """A child goes on only with its parents, so those that failed are retried too."""
-    launch.existing(journal)
+    if list(lineage(journal))[-1].view.fold.passive:
+        raise ConflictError(f"Run {journal.stream.id!r} was imported, so it can only be inspected.")
     if not launch.reopen(journal, budget):
         launch.set_budget(journal, budget)
         return False

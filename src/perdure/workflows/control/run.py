@@ -71,7 +71,7 @@ class Run(Generic[T]):
     def _result(self, timeout: float | None) -> Work[T]:
         journal, bell = self.journal, Bell()
         deadline = None if timeout is None else monotonic() + timeout
-        unwatch = journal.watch(lambda view: view.fold.status == "running" or bell.ring())
+        unwatch = journal.watch(lambda view: bell.ring() if view.fold.status != "running" else None)
         try:
             while True:
                 bell.rung = False

@@ -9,7 +9,7 @@ from random import Random
 from time import monotonic
 from typing import TYPE_CHECKING, Self
 
-from perdure.errors import InvalidValueError, PerdureError
+from perdure.errors import DivergedError, InvalidValueError, PerdureError
 from perdure.log import Summary
 from perdure.waiting import Bell, Job, Wait, Work, block, wait
 from perdure.workflows.budget import checked_amount
@@ -22,6 +22,7 @@ POLL_SECONDS = 0.05
 POLL_SHARE = 0.1  # of the time, at most, goes to looking for work
 RECHECK_SECONDS = 0.25  # for what another holds, or what waits on another stream
 MAX_BACKOFF_SECONDS = 60
+DIVERGED_SECONDS = 3600
 CONTESTED = 256  # how far from the head of the queue rival workers may pick
 
 
@@ -122,6 +123,7 @@ class Worker:
         began = monotonic()
         try:
             self._chores.fire_schedules()
+            self._chores.tidy()
             if is_free or self._backlog:
                 self._list(began)
             self._failures.pop(None, None)
@@ -169,4 +171,6 @@ class Worker:
         what = f"Could not go on with {key[0]!r}" if key else "Could not look for work"
         unexpected = None if isinstance(error, PerdureError) else error
         logging.getLogger("perdure.worker").error("%s: %s", what, error, exc_info=unexpected)
+        if isinstance(error, DivergedError):  # this process will not get other code
+            return DIVERGED_SECONDS
         return float(min(2 ** min(count - 1, 10), MAX_BACKOFF_SECONDS))

@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perdure.effects.policy import MAX_CRASHES
-from perdure.errors import DivergedError, InvalidValueError
+from perdure.errors import DivergedError, InvalidValueError, PerdureError
 from perdure.ids import now_ms
 from perdure.log import Journal, Lease, Record, View
 from perdure.plain import JsonObject
@@ -87,7 +87,7 @@ class Driver:
         except Halt:
             raise self.recorder.failure or Halt from None
         view = self.journal.view
-        self.history, self.gaps = History(view, is_empty=is_new), view.fold.gaps
+        self.history, self.gaps = History(view, halt=self.halt, is_empty=is_new), view.fold.gaps
         self.nonce, self.claimed, self._signals = view.header["key"], view.seq, view.fold.signals
         self.root = Branch(self)
         job = self.root.job(code, awaits=self.workflow.awaits, inline=True)
@@ -127,6 +127,8 @@ class Driver:
             if self.stop and job.started and not self.active:
                 job.cancel()  # it may wait for a task that has halted
             yield Wait((job,), waits.GLANCE_SECONDS if self.stop else None, bell)
+        if isinstance(self.stop, KeyboardInterrupt | SystemExit):
+            raise self.stop
         if not isinstance(job.error, Exception | Halt | None) and not self.stop:
             raise job.error
         # Steps in other tasks finish, even when one of them has failed the workflow.
@@ -136,6 +138,8 @@ class Driver:
             glances = 1 if self.active else glances + 1
 
     def _conclude(self, job: Job, before: RunFold, crashes: int) -> None:
+        if self.recorder.failure:
+            return
         if not self.stop:
             with suppress(Halt):
                 self._check_ending()
@@ -164,14 +168,17 @@ class Driver:
             diverge(self.root, left, "nothing more: the workflow ended")
 
     def _end(self, job: Job) -> None:
+        self.error = job.error if isinstance(job.error, Exception) else None
         try:
-            result = self.workflow.signature.returns.dump(job.result(), "The workflow's result")
-            tell_session(self.journal, "completed")
-            self._write("completed", result=result)
-        except Exception as error:
+            if self.error is None:
+                result = self.workflow.signature.returns.dump(job.result(), "The workflow's result")
+                tell_session(self.journal, "completed")
+                self._write("completed", result=result)
+        except InvalidValueError as error:
             self.error = error
+        if self.error is not None:
             tell_session(self.journal, "failed")
-            failure, places = failures.describe(error), failures.blamed(error)
+            failure, places = failures.describe(self.error), failures.blamed(self.error)
             self._write("failed", reason="error", error=failure, places=places)
 
     def _write(self, status: str, **fields: Any) -> None:
@@ -189,6 +196,15 @@ class Driver:
         for job in list(self.effects) if interrupt else ():
             job.cancel()
         self._ring()
+
+    @contextmanager
+    def own_faults(self) -> Iterator[None]:
+        """Trouble with storage stops the run. Its code must not take it for a step's failure."""
+        try:
+            yield
+        except PerdureError as error:
+            self.halt(error)
+            raise Halt from None
 
     def _changed(self, view: View[RunFold]) -> None:
         fold = view.fold
@@ -223,7 +239,8 @@ class Driver:
     def can_meet(self, needs: list[JsonObject]) -> bool:
         # A resolved step is in records that this replay cannot see, so it takes a new one.
         log, fold, now = self.journal.log, self.fold, now_ms()
-        return any(n["kind"] != "unknown" and waits.is_met(log, fold, n, now) for n in needs)
+        with self.own_faults():
+            return any(n["kind"] != "unknown" and waits.is_met(log, fold, n, now) for n in needs)
 
     def rest(self) -> None:
         """Nothing can happen until a need is met."""
@@ -270,12 +287,16 @@ class Driver:
         return [] if deadline is None else [{"kind": "deadline", "until": deadline}]
 
     def charge(self, place: str, spent: Spent) -> None:
-        """Say what the call at `place` has spent in all."""
+        """Say what the call at `place` has spent in all. It goes with the next commit."""
         if spent != self.fold.spending.get(place, Spent()):
             record = {"type": "usage", "place": place, "tokens": spent.tokens, "cost": spent.cost}
-            self.recorder.commit(record)
-            if self.parent:
-                self.parent.driver.charge(self.parent.place, self.fold.spent)
+            self.recorder.pending.append(record)
+
+    def commit_charges(self) -> None:
+        self.recorder.commit()
+        if self.parent:
+            self.parent.driver.charge(self.parent.place, self.fold.spent)
+            self.parent.driver.commit_charges()
 
     @property
     def has_spending_limit(self) -> bool:

@@ -1,13 +1,18 @@
 """What a run had recorded when its driver took over, read only as far as the replay has come."""
 
 import threading
+from collections.abc import Callable
 
 from perdure.log import Record, View
+from perdure.workflows.errors import Halt
 from perdure.workflows.fold import RunFold
 
 
 class History:
-    def __init__(self, view: View[RunFold], *, is_empty: bool) -> None:
+    def __init__(
+        self, view: View[RunFold], *, halt: Callable[[BaseException], None], is_empty: bool
+    ) -> None:
+        self._halt, self._is_broken = halt, False
         self._records = None if is_empty else view.records()
         self._rewinds = view.fold.rewinds
         self._ahead: dict[str, Record] = {}
@@ -49,9 +54,16 @@ class History:
                 pass
 
     def _read_one(self) -> bool:
-        for record in self._records or ():
-            if record["type"] in ("step", "log") and "place" in record:
-                self._ahead[record["place"]] = record
-                return True
+        if self._is_broken:  # the reader has ended, which must not pass for the end of the run
+            raise Halt
+        try:
+            for record in self._records or ():
+                if record["type"] in ("step", "log") and "place" in record:
+                    self._ahead[record["place"]] = record
+                    return True
+        except BaseException as error:
+            self._is_broken = True
+            self._halt(error)
+            raise Halt from None
         self._records = None
         return False

@@ -90,12 +90,17 @@ def hold(branch: "Branch", needs: list[JsonObject]) -> Work[None]:
 
 
 def _is_idle(driver: "Driver") -> bool:
-    return not (driver.active or driver.is_ending or any(map(_will_wake, list(driver.tasks))))
+    if driver.active or driver.is_ending:
+        return False
+    return bool(driver.unknown) or not any(map(_will_wake, list(driver.tasks)))
 
 
 def _will_wake(task: Any) -> bool:
     """Whether the task is in a plain asyncio wait that ends by itself."""
-    code, awaited = None, task.get_coro()
-    while getattr(awaited, "cr_frame", None):
-        code, awaited = awaited.cr_code, awaited.cr_await
-    return code is not None and code.co_name in ("sleep", "to_thread")
+    awaited = task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None):
+        is_asyncio = frame.f_globals.get("__package__") == "asyncio"
+        if is_asyncio and frame.f_code.co_name in ("sleep", "to_thread", "wait_for"):
+            return True
+        awaited = awaited.cr_await
+    return False

@@ -44,8 +44,16 @@ class Recorder:
             else:  # one value that is too large must not take the others with it
                 for record in batch:
                     self._write([record])
+        except KeyboardInterrupt:  # outcomes must not be lost to it
+            if not self._has_landed(batch):
+                self._write(batch)
+            raise
         except BaseException as error:
             self.failure = self.failure or error
+
+    def _has_landed(self, batch: list[Record]) -> bool:
+        view, first = self._journal.read(), batch[0]
+        return 0 < first.get("seq", 0) <= view.seq and view.record(first["seq"]) == first
 
     def _decide(self, draft: Draft[RunFold]) -> None:
         if draft.view.position is None:
