@@ -38,6 +38,8 @@ def server():
 def ask(model, *messages, stream=False, **fields):
     if stream:
         fields["on_delta"] = lambda kind, text: None
+    # With no output limit, Pydantic AI streams from Anthropic even when nobody listens.
+    fields["settings"] = {"max_tokens": 4000} | fields.get("settings", {})
     request = Request(messages=History(list(messages or [HELLO])), tools=TOOLS, **fields)
     return Message(json.loads(json.dumps(to_plain(asyncio.run(model(request))))))  # as if stored
 
@@ -74,6 +76,7 @@ def test_a_reply_is_stored_and_goes_back_as_it_came(server, api, stream):
     assert (reply["provider"], reply["model"]) == (model.provider, MODELS[api])
     assert (reply.text, reply.stop_reason) == ("Looking.", "toolUse")
     assert [(c.id, c.arguments) for c in reply.tool_calls] == [(c.id, c.arguments) for c in calls]
+    assert bool(server.requests[0].get("stream")) == stream
     assert "Be brief." in sent(server) and "Find an order." in sent(server)
 
     last = ask(model, HELLO, reply, *(result(call.id, "Found") for call in calls), stream=stream)
@@ -238,6 +241,12 @@ def test_a_cut_connection_is_a_failure_to_retry(server, api, stream, cut):
     assert len(server.requests) == 1
 
 
+def test_a_cut_is_noticed_in_a_stream_that_nobody_asked_for(server):
+    server.script(Reply(Call("look_up", {"order": "7"}), cut="clean"))
+    assert failure(ProviderModel(server.model("anthropic")), settings={"max_tokens": 60_000}).retry
+    assert server.requests[0]["stream"]
+
+
 @every_api
 @both_ways
 def test_failures_say_what_to_do_and_the_sdk_does_not_retry(server, api, stream):
@@ -351,6 +360,23 @@ def test_one_model_serves_many_loops_and_a_cancel_interrupts_it(server):
     assert asyncio.run(interrupted())
     assert [*texts, ask(model).text] == list("abcde")
     hold.set()
+
+
+def test_a_crowd_of_requests_overlaps_but_lets_the_loop_turn_between_starts():
+    steps, everyone = [], asyncio.Barrier(20)
+
+    async def answer(messages, info):
+        steps.append("start")
+        asyncio.get_running_loop().call_soon(steps.append, "turn")
+        await everyone.wait()
+        return ai.ModelResponse([ai.TextPart("Hi")])
+
+    async def crowd():
+        await asyncio.gather(*(model(Request(messages=[HELLO])) for _ in range(20)))
+
+    model = ProviderModel(FunctionModel(answer))
+    asyncio.run_coroutine_threadsafe(crowd(), background_loop()).result()
+    assert steps == ["start", "turn"] * 20
 
 
 def test_each_message_is_converted_once_and_ended_conversations_are_let_go():

@@ -42,7 +42,7 @@ class ProviderModel:
 
     def __init__(self, model: str | models.Model) -> None:
         self._given = model
-        self._pid, self._model = os.getpid(), _resolved(model)
+        self._connect()
         self._target = Target.of(self._model)
         members = served_by(self._model)
         self.provider: str = self._target.provider
@@ -74,13 +74,24 @@ class ProviderModel:
         except FAILURES as error:
             raise model_error(error, self._name) from error
 
+    def _connect(self) -> None:
+        self._pid, self._model, self._turnstile = (
+            os.getpid(),
+            _resolved(self._given),
+            asyncio.Lock(),
+        )
+
     def _own_model(self) -> models.Model:
         if self._pid != os.getpid():  # a forked child must not read its parent's connections
-            self._pid, self._model = os.getpid(), _resolved(self._given)
+            self._connect()
         return self._model
 
     async def _answer(self, request: Request) -> Message:
         model, target = self._own_model(), self._target
+        # A crowd of requests that all started in one turn of the loop would hold it for so long
+        # that the first ones timed out while connecting.
+        async with self._turnstile:
+            await asyncio.sleep(0)
         history = converted(request.messages, target)
         earlier = replies.suspended(request.deferred, target) if request.deferred else None
         settings, parameters = self._settings(request), _parameters(request)

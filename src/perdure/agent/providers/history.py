@@ -20,6 +20,7 @@ from perdure.session.messages import Message
 
 PARTS: TypeAdapter[ai.ModelResponsePart] = TypeAdapter(ai.ModelResponsePart)
 
+_THINKING_FIELDS = ("reasoning", "reasoning_content", "reasoning_text")
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _UNPORTABLE_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
@@ -61,7 +62,7 @@ class Conversion:
                 outcome="failed" if message.get("isError") else "success",
             )
         # Some providers want all the results of one reply in a single turn.
-        joins = self.messages and isinstance(self.messages[-1], ai.ModelRequest)
+        joins = self.messages and isinstance(self.messages[-1].parts[-1], ai.ToolReturnPart)
         earlier: Sequence[Any] = self.messages.pop().parts if joins else ()
         self.messages.append(ai.ModelRequest([*earlier, part]))
 
@@ -174,9 +175,9 @@ def _own_part(block: JsonObject, target: Target, provider: str) -> ai.ModelRespo
 def _unpack_pi(
     part: ai.TextPart | ai.ToolCallPart | ai.ThinkingPart, signature: str | None, api: str
 ) -> None:
-    """pi packs OpenAI's item ids into its call ids and signatures."""
-    if api == CHAT and isinstance(part, ai.ThinkingPart):
-        part.id, part.signature = signature, None  # the name of the field that held the thinking
+    """pi packs OpenAI's item ids and field names into its call ids and signatures."""
+    if api == CHAT and isinstance(part, ai.ThinkingPart) and signature in _THINKING_FIELDS:
+        part.id, part.signature = signature, None
     if api != RESPONSES:
         return
     if isinstance(part, ai.ToolCallPart):
