@@ -11,7 +11,7 @@ import pytest
 import perdure
 from perdure import ConflictError, InvalidValueError, NotFoundError, VersionError, to_plain
 from perdure.formats import aimport_file, import_file, import_folder
-from perdure.store.repair import check
+from perdure.store.repair import check, repair
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "sessions"
 TIME = "2026-06-01T09:00:00.137Z"
@@ -257,6 +257,17 @@ def test_a_folder_is_imported_file_by_file_and_can_be_repeated(store, tmp_path, 
         ]
         left = [Path(each.path).name for each in (*report.refused, *report.skipped)]
         assert left == ["b.jsonl", "c.jsonl"]
+
+
+def test_a_store_as_a_folder_gives_its_sessions_and_not_the_originals_it_kept(store, tmp_path):
+    with perdure.open(tmp_path / "other") as other:
+        other.session("s").append("old")
+        log = tmp_path / "other" / "sessions" / "s.jsonl"
+        log.write_bytes(log.read_bytes().replace(b'"old"', b'"new"'))
+        repair(other, "s", accept_edits=True)
+
+    assert import_folder(store, tmp_path / "other").refused == []
+    assert texts(store) == ["new"]
 
 
 ODD_VALUES = [None, True, -1, 2**70, 1.5, "", "\ud83d", "main", [], [1], [{}], {}, {"call": 1}]

@@ -40,7 +40,8 @@ def test_200_corruptions_of_a_real_session(tmp_path):
     with perdure.open(tmp_path) as store:
         import_file(store, PUBLIC / "large-session.jsonl", id="s")
         session, lines = store.session("s"), path.read_bytes().splitlines(keepends=True)
-        original = {e.id: e.get("message") for e in session.branch() if e.type == "message"}
+        original = session.messages()
+        ids = [entry.id for entry in session.branch() if entry.type == "message"]
         for index in [0, len(lines) - 1, *rng.sample(range(len(lines)), 198)]:
             damaged = rng.choice(DAMAGES)(lines[index], rng)
             path.write_bytes(b"".join([*lines[:index], damaged, *lines[index + 1 :]]))
@@ -49,10 +50,12 @@ def test_200_corruptions_of_a_real_session(tmp_path):
             assert repair(store, "s").is_repaired
 
             victim = json.loads(lines[index])
-            branch = [entry for entry in session.branch() if entry.type == "message"]
-            kept = [(e.id, e.get("message")) for e in branch if not e.get("lost")]
-            others = [pair for pair in original.items() if pair[0] != victim.get("id")]
-            assert kept in (others, list(original.items())), (index, damaged)
-            if victim["kind"] == "entry" and kept != list(original.items()):
-                assert len(branch) == len(kept) + 1
+            messages = session.messages()
+            kept = [message for message in messages if not message.get("lost")]
+            others = [
+                each for id, each in zip(ids, original, strict=True) if id != victim.get("id")
+            ]
+            assert kept in (others, original), (index, damaged)
+            if kept != original:
+                assert len(messages) == len(original)  # a placeholder stands in
             shutil.rmtree(tmp_path / "aside")

@@ -1,5 +1,7 @@
 """A destroyed line of a run or a state becomes a `lost` record, with its number."""
 
+from contextlib import nullcontext
+
 import pytest
 
 import perdure
@@ -65,7 +67,8 @@ def test_a_state_keeps_its_other_changes(store, location, line):
     repair(store, "b")
 
     assert check(store).findings == []
-    assert len(board.export()) == (5 if line == 1 else 4)
+    with pytest.warns(Warning, match="lost 1 of") if line > 1 else nullcontext():
+        assert len(board.export()) == (5 if line == 1 else 4)
 
 
 def test_an_id_that_two_kinds_share_needs_a_kind(store):

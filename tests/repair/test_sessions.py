@@ -261,6 +261,16 @@ def test_a_newer_format_is_left_untouched(folder, newer):
     assert path.read_bytes() == before
 
 
+def test_a_file_of_which_nothing_can_be_read_is_left_untouched(folder):
+    store, path = folder
+    path.write_bytes(before := path.read_text().encode("utf-16"))
+
+    assert damage_in(check(store)) == [(1, "invalid_header")]
+    with pytest.raises(perdure.DamagedError, match=r"UTF-16.*none can be saved"):
+        repair(store, "s")
+    assert path.read_bytes() == before
+
+
 def test_a_line_with_a_good_checksum_still_has_to_pass_the_checks(folder):
     store, path = folder
     label = {"kind": "fact", "fact": "label", "targetId": "nobody", "label": "x", "seq": 7}

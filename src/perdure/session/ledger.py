@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
 
 from perdure import plain
+from perdure.errors import StorageError
 from perdure.log import Record
 from perdure.plain import JsonObject
 from perdure.session import keys
@@ -12,6 +13,7 @@ from perdure.session.fold import SessionFold, setting_of
 from perdure.session.shapes import refuse
 
 MEMORY_BYTES = 4 << 20
+_USAGE = b'{"kind":"record","type":"usage"}\n'
 
 
 class Ledger:
@@ -35,10 +37,11 @@ class Ledger:
         admit(line, fold, self)
         line["seq"] = seq = fold.seq + 1
         is_entry = line["kind"] == "entry"
+        is_usage = line["kind"] == "record" and line["type"] == "usage"
         # Most of an import is lines that change nothing that a check reads, but for a leaf.
         if fold.busy or fold.promised or "outcome" in line:
             self._apply(line)
-        elif is_entry or (line["kind"] == "record" and line["type"] == "usage"):
+        elif is_entry or is_usage:
             fold.seq, fold.updated = seq, max(fold.updated, line["timestamp"])
             if is_entry and (name := line.get("lane")) is not None:
                 lane = fold.lanes[name]
@@ -47,7 +50,10 @@ class Ledger:
             self._apply(line)
         for key in keys.keys_of(line):
             self._offsets[key] = self._size
-        self._size += self._lines.write(plain.encode(line) + b"\n")
+        try:  # no check reads more of a usage record than that it is there
+            self._size += self._lines.write(_USAGE if is_usage else plain.encode(line) + b"\n")
+        except OSError as error:
+            raise StorageError(f"Could not write a temporary file: {error.strerror}.") from error
         if is_entry:
             settings, change = self._settings[line["parentId"]], setting_of(line)
             if change and settings.get(change[0]) != change[1]:

@@ -124,11 +124,9 @@ def import_folder(
         report.refused.append(Refusal(error.filename, str(_failure(error.filename, error))))
 
     for folder, folders, names in os.walk(path, onerror=unlisted):
-        folders[:] = [
-            name
-            for name in folders
-            if os.path.realpath(os.path.join(folder, name)) != os.path.realpath(store.log.location)
-        ]
+        if {"sessions", "locks"} <= set(folders):  # a store, whose other logs are not current
+            is_target = os.path.realpath(folder) == os.path.realpath(store.log.location)
+            folders[:] = [] if is_target else ["sessions"]
         # Editors and macOS leave dot files.
         names = [name for name in names if name.lower().endswith(".jsonl") and name[0] != "."]
         files += [os.path.join(folder, name) for name in names]

@@ -7,10 +7,9 @@ proves each entry's parent, should its line ever be destroyed.
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
-from perdure.errors import InvalidValueError
 from perdure.log import Record
 from perdure.plain import Json, JsonObject
-from perdure.session.shapes import ENTRIES, check_usage
+from perdure.session.shapes import ENTRIES
 from perdure.store.repair.damage import Gap, Item, Problem
 
 CUSTOM = "pi.v3."  # followed by the type of an entry that version 4 does not have
@@ -71,8 +70,8 @@ def converted(items: Iterable[Item], version: int, problems: list[Problem]) -> I
                 remedy = "Entries of it are kept as custom ones, which a model is not shown"
                 problems.append(Problem(line, "unknown_type", detail, remedy, False))
             entry = _custom(entry)
-        if cause and spender.get("usage") is not None:
-            yield from _usage(line, entry, spender, cause, problems)
+        if cause and spender.get("usage") is not None and type(entry.get("id")) is str:
+            yield line, _usage(entry, spender, cause)
         if not _RESERVED.isdisjoint(entry):
             entry = _unreserved(entry)
         yield line, {"kind": "entry", "lane": "main", **entry}
@@ -126,29 +125,20 @@ def _note_fact(line: int, entry: Record, facts: dict[str | None, tuple[int, Reco
         facts[key] = line, {"kind": "fact", **fact, fact["fact"]: value}
 
 
-def _usage(
-    line: int, entry: Record, spender: JsonObject, cause: str, problems: list[Problem]
-) -> Iterator[Item]:
-    try:
-        check_usage(spender["usage"])
-    except InvalidValueError:
-        detail, remedy = "`usage` does not hold numbers", "It is left out of the totals"
-        problems.append(Problem(line, "invalid_usage", detail, remedy, False))
-        return
-    if type(id := entry.get("id")) is str:
-        record = {
-            "kind": "record",
-            "type": "usage",
-            "id": id + ".usage",
-            "lane": "main",
-            "cause": cause,
-            "entryId": id,
-            "usage": spender["usage"],
-            "timestamp": entry["timestamp"],
-        }
-        if "model" in spender:
-            record["provider"], record["model"] = spender.get("provider"), spender["model"]
-        yield line, record
+def _usage(entry: Record, spender: JsonObject, cause: str) -> Record:
+    record = {
+        "kind": "record",
+        "type": "usage",
+        "id": entry["id"] + ".usage",
+        "lane": "main",
+        "cause": cause,
+        "entryId": entry["id"],
+        "usage": spender["usage"],
+        "timestamp": entry["timestamp"],
+    }
+    if "model" in spender:
+        record["provider"], record["model"] = spender.get("provider"), spender["model"]
+    return record
 
 
 def _unreserved(fields: JsonObject) -> JsonObject:

@@ -151,8 +151,7 @@ def _checked(journal: Journal[Any], progress: Progress | None = None) -> StreamR
     try:
         return _read(journal, Salvage(journal, progress=progress))
     except DamagedError as error:
-        detail = str(error).partition(". `perdure check`")[0]
-        problem = Problem(error.line, error.code, detail, "Repair can save nothing of it")
+        problem = Problem(error.line, error.code, str(error), "Repair leaves it as it is")
     except VersionError as error:
         problem = Problem(1, "unknown_format", str(error), "Repair leaves it as it is")
     except StorageError as error:
@@ -170,8 +169,9 @@ def _checked_if_there(journal: Journal[Any], summary: Summary) -> StreamReport:
         return report
     if summary.status != "damaged":
         return _report(journal, 0, [])
-    remedy = "Its id is lost too. Import the file under a new one"
-    return _report(journal, 0, [Problem(1, "invalid_header", summary.details["error"], remedy)])
+    remedy = "Its name does not give its id. Repair it by that id, or import the file"
+    problem = Problem(1, "invalid_header", summary.details["error"], remedy)
+    return StreamReport(journal.kind.name, summary.id, journal.log.location, 0, [problem])
 
 
 def _kinds(name: str | None) -> list[Any]:

@@ -61,8 +61,14 @@ class FramedLog:
             is_ours = any(piece.is_intact for piece in self._pieces.upcoming())
             is_edited = getattr(error, "code", "") == "checksum_mismatch"
             is_newer = isinstance(error, VersionError) and b'"perdure"' in first.data
-            if is_newer or not (is_ours or is_edited):
+            if isinstance(error, VersionError) and (is_newer or not is_ours):
                 raise
+            if not (is_ours or is_edited):
+                cause = str(error).partition(" `perdure check`")[0]
+                message = f"{cause} No line of it can be read, so none can be saved."
+                raise DamagedError(
+                    message, stream=self._where, line=1, code="invalid_header"
+                ) from None
             self._pieces.take(first)
             return self._unsound(first, "A new header is made; what only this one held is lost")
         self._pieces.take(first)

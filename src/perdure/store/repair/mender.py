@@ -16,7 +16,7 @@ from perdure.session import keys
 from perdure.session.ledger import Ledger
 from perdure.session.shapes import ENTRIES, FACTS, RECORDS, check_shape
 from perdure.store.repair.damage import WINDOW, Gap, Item, Lookahead, Problem
-from perdure.store.repair.placeholders import copy_of, placeholder
+from perdure.store.repair.placeholders import copy_of, lost_intent, placeholder
 
 _TYPES: dict[str, Any] = {"entry": ENTRIES, "record": RECORDS, "fact": FACTS, "lane": ("",)}
 
@@ -49,7 +49,7 @@ class Mender:
         self._original = original
         self._out: list[Record] = []
         self._line = 0
-        self._has_gaps = False
+        self._gap_seq: int | None = None  # of the line before the last gap
         self._losses: list[Loss] = []  # those that nothing has explained yet
         self._shaken: set[str] = set()  # operations that may have lost a record
 
@@ -121,7 +121,7 @@ class Mender:
                 self._follow_on(error, f"The lane is put at {named!r}, where this line found it")
         elif code == "unknown_operation" and not self.ledger.find(keys.ID + line["runId"]):
             self._restart(line)
-            self._follow_on(error, "A start with no prompt stands in for the lost one")
+            self._follow_on(error, "Its start is written again")
         elif code == "non_consecutive_attempt" and line["attempt"] != 1:
             operations = self.ledger.fold.lanes[line["lane"]].operations
             step = next(each.step for each in operations if each.id == line["runId"])
@@ -132,16 +132,16 @@ class Mender:
         return True
 
     def _give_up(self, line: Record, error: ValueError) -> None:
-        is_follow_on = self._has_gaps and line.get("kind") in ("record", "fact")
+        is_follow_on = self._gap_seq is not None and line.get("kind") in ("record", "fact")
         is_follow_on = is_follow_on and _is_well_formed(line)
-        self._problems.append(Problem.of(self._line, error, "It is given up", not is_follow_on))
+        is_usage = line.get("type") == "usage"
+        remedy = "Its usage is left out of the totals" if is_usage else "The line is given up"
+        self._problems.append(Problem.of(self._line, error, remedy, not is_follow_on))
         self._lose(Gap.of_record(self._line, line))
 
     def _restart(self, line: Record) -> None:
         lane, id = line["lane"], line["runId"]
-        intent = {"kind": "run", "originalPrompt": [], "initialMessages": []}
-        if line["type"] == "step_attempt" and line.get("compactionReason") == "manual":
-            intent = {"kind": "compaction", "resultEntryId": line["resultEntryId"]}
+        intent = lost_intent(line, self.ledger, self._gap_seq or 0)
         self._close_shaken(lane)
         leaf = self.ledger.fold.lanes[lane].leaf
         self._record("operation_started", lane, id=id, sourceLeafId=leaf, intent=intent, lost=True)
@@ -164,7 +164,7 @@ class Mender:
             for record in fold.after_tear(fold.updated):
                 self._add(record)
             return
-        self._has_gaps = True
+        self._gap_seq = fold.seq
         self._shaken.update(each.id for each in fold.open_operations().values())
         if gap.kind in ("record", "fact"):
             return
@@ -308,7 +308,7 @@ class Mender:
         return self.ledger.last_entry["id"] if self.ledger.last_entry else None
 
     def _follow_on(self, error: InvalidValueError, remedy: str) -> None:
-        self._problems.append(Problem.of(self._line, error, remedy, not self._has_gaps))
+        self._problems.append(Problem.of(self._line, error, remedy, self._gap_seq is None))
 
     def _report(self, code: str, detail: str, remedy: str, *, is_damage: bool = True) -> None:
         self._problems.append(Problem(self._line, code, detail, remedy, is_damage))

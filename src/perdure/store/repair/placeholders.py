@@ -1,12 +1,14 @@
-"""What stands in for a lost entry. It takes the form that the lines around it call for."""
+"""What stands in for a lost line. It takes the form that the lines around it call for."""
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import takewhile
 
 from perdure.agent.entries import call_print, key_of
 from perdure.log import Record
 from perdure.plain import JsonObject
 from perdure.session import keys
+from perdure.session.checks import payload
 from perdure.session.ledger import Ledger
 from perdure.session.messages import calls_of
 
@@ -53,6 +55,21 @@ def placeholder(id: str, parent: str | None, ledger: Ledger, later: list[Record]
         message = {"role": "custom", "customType": "perdure.lost", "content": LOST, "display": True}
     message |= {"lost": True, "timestamp": ledger.fold.updated}
     return entry | {"type": "message", "message": message}
+
+
+def lost_intent(record: Record, ledger: Ledger, gap_seq: int) -> JsonObject:
+    """What an operation was started for, judged by its first record and what landed before it."""
+    if record["type"] == "step_attempt" and record.get("compactionReason") == "manual":
+        return {"kind": "compaction", "resultEntryId": record["resultEntryId"]}
+
+    def is_prompt(entry: Record) -> bool:
+        is_user = entry["type"] == "message" and entry["message"]["role"] == "user"
+        return is_user and bool(entry["seq"] > gap_seq)
+
+    branch = ledger.branch(ledger.fold.lanes[record["lane"]].leaf)
+    prompts = list(map(payload, takewhile(is_prompt, branch)))[::-1]
+    messages = [entry["message"] for entry in prompts]
+    return {"kind": "run", "originalPrompt": messages, "initialMessages": prompts}
 
 
 def _result(call_id: str, name: str) -> JsonObject:

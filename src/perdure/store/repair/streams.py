@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from perdure.errors import DamagedError, PerdureError, VersionError
+from perdure.errors import DamagedError, InvalidValueError, PerdureError, VersionError
 from perdure.ids import now_ms
 from perdure.log import Journal, Kind, Record
 from perdure.session import keys
@@ -108,7 +108,11 @@ def _folded(items: Iterable[Item], kind: Kind[Any], problems: list[Problem]) -> 
                 continue
         for stand_in in stand_ins:
             stand_in["seq"] = seq = seq + 1
-            fold.apply(stand_in)
+            try:
+                fold.apply(stand_in)
+            except TypeError as error:
+                detail = f"An edit before record {seq} gave a field the wrong type"
+                raise InvalidValueError(f"{detail}. Correct it, or do not accept it.") from error
             yield stand_in
 
 
