@@ -17,7 +17,7 @@ def examples(page):
     return EXAMPLE.findall(page.read_text())
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     (tmp_path / "page.py").write_text("\n\n".join(examples(page)))
     environment = {name: value for name, value in os.environ.items() if name != "PERDURE_STORE"}

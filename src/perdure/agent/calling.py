@@ -15,6 +15,7 @@ from perdure.agent.result import Result
 from perdure.agent.tools import Tool
 from perdure.effects.current import Current
 from perdure.effects.policy import Unrecovered, effect, may_have_happened, recovered
+from perdure.effects.witness import witnessed
 from perdure.errors import InvalidValueError, ToolError
 from perdure.ids import now_ms
 from perdure.plain import JsonObject, checked, encode
@@ -91,6 +92,7 @@ class Calling:
         verdict = self._known.verdicts.get((started.index, started.decision is not None))
         arguments = record["effectiveArgs"]
         run = (verdict and verdict.bound) or (lambda: tool.signature.bind(arguments)())
+        run = witnessed(run, tool.policy, current)
         if tool.agent:
             self._known.visited.add(started.index)
             run = partial(self._delegate, tool, record, action.how == "close")
