@@ -69,7 +69,7 @@ class Runs:
                 return launch.outcome(journal, workflow)
         try:
             with (yield from launch.take_lease(journal)) as lease:
-                is_new = launch.begin(journal, workflow, input, budget, lease, **links)
+                is_new = launch.begin(journal, workflow, input, budget, claimed=True, **links)
                 return (yield from launch.drive(journal, workflow, lease, is_new))
         finally:
             self._cap()
@@ -92,7 +92,7 @@ class Runs:
         definition = workflow_of(workflow)
         input, links = definition.signature.dump(args, kwargs), _links(session)
         journal = self.log.journal(RUNS, _id_for(id, budget))
-        if not launch.begin(journal, definition, input, budget, None, **links):
+        if not launch.begin(journal, definition, input, budget, claimed=False, **links):
             launch.set_budget(journal, budget)
         return Run(self.log, journal.stream.id, definition)
 

@@ -1,6 +1,7 @@
 """The errors that only workflows raise."""
 
 from perdure.errors import PerdureError
+from perdure.plain import JsonObject
 
 
 class RunFailedError(PerdureError):
@@ -30,3 +31,10 @@ class TimedOutError(PerdureError, TimeoutError):
 
 class Halt(BaseException):
     """Unwinds a workflow's code when it must stop here. `except Exception` does not catch it."""
+
+
+class Leave(Halt):
+    """The driver leaves the run with this status, for another to go on."""
+
+    def __init__(self, status: str, needs: list[JsonObject] | None = None) -> None:
+        self.status, self.needs = status, needs

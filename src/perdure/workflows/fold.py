@@ -40,6 +40,7 @@ class RunFold(Fold):
     crashes: int = 0  # since the last outcome
     retries: int = 0  # of the whole run
     steps: int = 0
+    has_history: bool = False  # whether a replay has anything to read
     needs: list[JsonObject] = []
     unknown: dict[str, str] = {}  # the names of the steps that wait for a person, by place
     signals: dict[str, list[int]] = {}  # the records of those not yet taken, by name
@@ -56,6 +57,7 @@ class RunFold(Fold):
         kind = record["type"]
         self.updated = int(record.get("at", self.updated))
         if kind == "step":
+            self.has_history = True
             self._step(record)
         elif kind == "status":
             self._status(record)
@@ -70,7 +72,9 @@ class RunFold(Fold):
             self.rewinds = [*self.rewinds, (record["from"], record["seq"])]
         elif kind in ("torn", "lost"):
             self.gaps = [*self.gaps, record["seq"]]
-        elif kind != "log":
+        elif kind == "log":
+            self.has_history = True
+        else:
             raise VersionError(f"a run has no records of type {kind!r} in this version.")
 
     def _status(self, record: Record) -> None:

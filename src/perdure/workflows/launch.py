@@ -10,7 +10,8 @@ from perdure import plain
 from perdure.effects.policy import MAX_CRASHES
 from perdure.effects.values import fingerprint
 from perdure.errors import BusyError, ConflictError, NotFoundError, UnknownOutcomeError
-from perdure.log import Draft, Journal, Lease, Record, View
+from perdure.ids import now_ms
+from perdure.log import Draft, Journal, Lease, Moved, Record, View
 from perdure.plain import JsonObject
 from perdure.waiting import Work
 from perdure.workflows import failures
@@ -40,27 +41,25 @@ def begin(
     workflow: "Workflow",
     input: JsonObject,
     budget: Budget | None,
-    lease: Lease | None,
+    *,
+    claimed: bool,
     **links: Any,
 ) -> bool:
-    """Create the run, claimed if there is a `lease`. If it exists, check it and return False."""
-
-    def decide(draft: Draft[RunFold]) -> bool:
-        if draft.view.position:
-            check_same(draft.view, workflow, input)
-            return False
-        if limits := budget or workflow.budget:
-            draft.add(_budget_record(draft, limits))
-        status: Record = {"type": "status", "status": "queued", "at": draft.now}
-        status |= {"status": "running", "claim": True} if lease else {}
-        draft.add(status | {"passive": True} if "parent" in links else status)
-        return True
-
-    if journal.view.position:
-        journal.read()
+    """Create the run, `claimed` by a caller who has its lease. If it exists, check it and return False."""
     header: JsonObject = {"workflow": workflow.name, "module": workflow.signature.fn.__module__}
     header |= {"key": urandom(16).hex(), **links, "input": input}
-    is_new = journal.commit(decide, lease=lease, header=header)
+    status: Record = {"type": "status", "status": "queued", "at": (now := now_ms())}
+    status |= {"status": "running", "claim": True} if claimed else {}
+    status |= {"passive": True} if "parent" in links else {}
+    limits = budget or workflow.budget
+    is_new = not (journal.view.position and journal.read().position)
+    try:
+        if is_new:  # most are, and trying is cheaper than looking first
+            journal.create(header, [_budget_record(now, limits), status] if limits else [status])
+    except Moved:
+        is_new = False
+    if not is_new:
+        check_same(existing(journal), workflow, input)
     if journal.view.fold.status not in FINISHED:
         tell_session(journal, "started")
     return is_new
@@ -78,8 +77,8 @@ def check_same(view: View[RunFold], workflow: "Workflow", input: JsonObject) -> 
         )
 
 
-def _budget_record(draft: Draft[RunFold], budget: Budget) -> Record:
-    return {"type": "budget", "at": draft.now, "budget": msgspec.to_builtins(budget)}
+def _budget_record(now: int, budget: Budget) -> Record:
+    return {"type": "budget", "at": now, "budget": msgspec.to_builtins(budget)}
 
 
 def set_budget(journal: Journal[RunFold], budget: Budget | None) -> None:
@@ -90,7 +89,7 @@ def set_budget(journal: Journal[RunFold], budget: Budget | None) -> None:
     if fold.status == "failed" and fold.reason in ("budget", "time"):
         reopen(journal, budget)
     elif fold.status not in FINISHED:
-        journal.commit(lambda draft: draft.add(_budget_record(draft, budget)))
+        journal.commit(lambda draft: draft.add(_budget_record(draft.now, budget)))
 
 
 def reopen(journal: Journal[RunFold], budget: Budget | None) -> bool:
@@ -101,7 +100,7 @@ def reopen(journal: Journal[RunFold], budget: Budget | None) -> bool:
         if fold.status != "failed" and fold.reason != "crashes":
             return False
         if budget and budget != fold.budget:
-            draft.add(_budget_record(draft, budget))
+            draft.add(_budget_record(draft.now, budget))
         places = set(view.record(fold.status_seq).get("places", ()))
         steps = (r for r in view.records() if r["type"] == "step" and r["place"] in places)
         if failed := {record["place"]: record for record in steps}:

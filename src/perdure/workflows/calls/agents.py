@@ -18,6 +18,7 @@ from perdure.waiting import Work
 from perdure.workflows.budget import Spent
 from perdure.workflows.calls.steps import UNTYPED
 from perdure.workflows.errors import AgentFailedError, Halt
+from perdure.workflows.replay import spend
 from perdure.workflows.replay.branch import Branch
 from perdure.workflows.replay.call import Call
 from perdure.workflows.replay.needs import hold
@@ -96,8 +97,8 @@ class _AgentCall:
                 wait: JsonObject = {"until": now_ms() + (pause_ms := min(2 * pause_ms, longest))}
             else:
                 self._charge(result.usage)
-                if driver.has_spending_limit:
-                    driver.commit_charges()
+                if spend.is_limited(driver):
+                    spend.commit_charges(driver)
                 if result.status != "waiting":
                     return result
                 wait = {"kind": "approval", "calls": pending_ids(result.pending), **self.links}
@@ -110,16 +111,16 @@ class _AgentCall:
         if usage != (first := self.first_seen or usage):
             driver.progressed()
         self.first_seen = first
-        if driver.has_spending_limit:  # otherwise the end of the call is soon enough
+        if spend.is_limited(driver):  # otherwise the end of the call is soon enough
             self._charge(usage)
-            driver.commit_charges()
+            spend.commit_charges(driver)
         driver.check_limits(spending=True, is_priced=usage.cost is not None)
         if own := self.options.get("guard"):
             own(usage)
 
     def _charge(self, usage: Usage) -> None:
-        self.driver.charge(
-            self.call.place + self.suffix, Spent(int(usage.tokens), usage.known_cost)
+        spend.charge(
+            self.driver, self.call.place + self.suffix, Spent(int(usage.tokens), usage.known_cost)
         )
 
     def _record(self, result: Result) -> None:

@@ -7,10 +7,11 @@ from perdure.plain import JsonObject
 from perdure.waiting import Work
 from perdure.workflows import launch
 from perdure.workflows.budget import Budget
-from perdure.workflows.errors import Halt
+from perdure.workflows.errors import Halt, Leave
 from perdure.workflows.fold import DRIVER, FINISHED, RUNS, RunFold
+from perdure.workflows.replay import spend
 from perdure.workflows.replay.call import Call
-from perdure.workflows.replay.driver import Driver, Leave
+from perdure.workflows.replay.driver import Driver
 from perdure.workflows.replay.needs import hold, is_timer
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def run_child(call: Call, workflow: "Workflow", budget: Budget | None) -> Work[A
             call.write("started", run=id)
         while True:
             child = yield from _drive(call, journal, workflow, budget)
-            driver.charge(call.place, journal.view.fold.spent)
+            spend.charge(driver, call.place, journal.view.fold.spent)
             if journal.view.fold.status in FINISHED:
                 break
             driver.check_limits()
@@ -54,7 +55,9 @@ def _drive(
             parent.check_limits()
             lease = yield from journal.lease(DRIVER, 0.2)
         with lease:
-            is_new = launch.begin(journal, workflow, call.input, budget, lease, parent=parent.id)
+            is_new = launch.begin(
+                journal, workflow, call.input, budget, claimed=True, parent=parent.id
+            )
             if journal.view.fold.status not in FINISHED:
                 child = Driver(journal, lease, workflow, parks=True, parent=call)
                 parent.children.add(child)

@@ -16,10 +16,10 @@ from perdure.plain import Json
 from perdure.waiting import Job, Wait, Work
 from perdure.workflows import failures
 from perdure.workflows.budget import Spent, checked_amount
-from perdure.workflows.errors import Halt, TimedOutError
+from perdure.workflows.errors import Halt, Leave, TimedOutError
+from perdure.workflows.replay import spend
 from perdure.workflows.replay.branch import Branch
 from perdure.workflows.replay.call import Call
-from perdure.workflows.replay.driver import Leave
 from perdure.workflows.replay.needs import hold
 
 MAX_BACKOFF_SECONDS = 300
@@ -206,12 +206,14 @@ class _Step:
             return
         try:
             spent = self.options.usage(value)
-            self.driver.charge(self.call.place, Spent(int(spent.tokens), float(spent.cost or 0)))
+            spend.charge(
+                self.driver, self.call.place, Spent(int(spent.tokens), float(spent.cost or 0))
+            )
         except Exception as error:
             self.call.fail(error, **fields)
         else:
             self.call.complete(self.codec, value, **fields)
-            self.driver.commit_charges()
+            spend.commit_charges(self.driver)
 
     def _failed(self, error: Exception) -> None:
         self.cause = error

@@ -1,21 +1,23 @@
 """What a worker can do: which due streams are its own, and how each is taken on."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from types import ModuleType
 from typing import Any
 
 from perdure.agent.agent import Agent
 from perdure.effects.policy import MAX_CRASHES
-from perdure.errors import BusyError, InvalidValueError
+from perdure.errors import BusyError, ConflictError, InvalidValueError
 from perdure.ids import now_ms
 from perdure.log import Log, Summary
 from perdure.session.fold import SESSIONS
 from perdure.waiting import Work
 from perdure.workflows import launch
 from perdure.workflows.definitions import Workflow, declared, workflow_of
+from perdure.workflows.errors import Leave
 from perdure.workflows.fold import DRIVER, PARKED, RUNS
-from perdure.workflows.replay.driver import Driver, Leave
+from perdure.workflows.replay.driver import Driver
 from perdure.workflows.replay.needs import can_go_on
 from perdure.workflows.schedules import CATCH_UP, firing_id
 from perdure.workflows.sessions import session_of
@@ -128,8 +130,8 @@ class Chores:
                 takes_time = workflow.schedule and workflow.schedule.takes_time
                 input = workflow.signature.outline([time] if takes_time else [], {})
                 journal = self._log.journal(RUNS, firing_id(workflow.name, time))
-                if journal.read().position is None:
-                    launch.begin(journal, workflow, input, None, None)
+                with suppress(ConflictError):  # it was fired before its parameters changed
+                    launch.begin(journal, workflow, input, None, claimed=False)
                 self._fired[workflow.name] = time
         self._second = now
 

@@ -40,7 +40,7 @@ class Worker:
         self._backlog: deque[tuple[Key, Summary]] = deque()
         self._later: dict[Key, tuple[float, int | None]] = {}  # until then, or until it changes
         self._failures: dict[Key | None, int] = {}
-        self._next_poll = self._rest = 0.0
+        self._next_poll = self._poll_cost = self._rest = 0.0
         self._leave_by: float | None = None
         self._has_rivals = self._has_worked = False
 
@@ -127,7 +127,9 @@ class Worker:
             if is_free or self._backlog:
                 self._list(began)
             self._failures.pop(None, None)
-            self._rest = (monotonic() - began) / POLL_SHARE
+            # One slow look, such as the first at a large store, says nothing about the next.
+            last, self._poll_cost = self._poll_cost, monotonic() - began
+            self._rest = min(last, self._poll_cost) / POLL_SHARE
         except PerdureError as error:
             self._rest = min(self._failed(None, error), 5)
         self._next_poll = monotonic() + max(POLL_SECONDS, self._rest)

@@ -13,10 +13,10 @@ from perdure.log import Journal, Lease, Record, View
 from perdure.plain import JsonObject
 from perdure.waiting import Bell, Job, Wait, Work, pause
 from perdure.workflows import failures
-from perdure.workflows.budget import Spent
-from perdure.workflows.errors import Halt, RunFailedError
+from perdure.workflows.errors import Halt, Leave, RunFailedError
 from perdure.workflows.fold import RunFold
 from perdure.workflows.replay import needs as waits
+from perdure.workflows.replay import spend
 from perdure.workflows.replay.branch import Branch
 from perdure.workflows.replay.call import Call, diverge
 from perdure.workflows.replay.history import History
@@ -30,13 +30,6 @@ if TYPE_CHECKING:
 
 # A shorter sleep is cheaper to sit out than to park for.
 LINGER_MS = 50
-
-
-class Leave(Halt):
-    """The driver leaves the run with this status, for another to go on."""
-
-    def __init__(self, status: str, needs: list[JsonObject] | None = None) -> None:
-        self.status, self.needs = status, needs
 
 
 class Driver:
@@ -87,7 +80,7 @@ class Driver:
         except Halt:
             raise self.recorder.failure or Halt from None
         view = self.journal.view
-        self.history, self.gaps = History(view, halt=self.halt, is_empty=is_new), view.fold.gaps
+        self.history, self.gaps = History(view, self.halt), view.fold.gaps
         self.nonce, self.claimed, self._signals = view.header["key"], view.seq, view.fold.signals
         self.root = Branch(self)
         job = self.root.job(code, awaits=self.workflow.awaits, inline=True)
@@ -252,7 +245,7 @@ class Driver:
             return
         own = sorted((n for n in timers if n["kind"] != "child"), key=lambda need: need["until"])
         needs = own[:1] + [n for n in needs if n["kind"] == "child" or not waits.is_timer(n)]
-        needs += self.deadlines()
+        needs += spend.deadlines(self)
         is_blocked = any(map(waits.is_blocked, needs))
         if self.parks or (is_blocked and not timers):
             self.halt(Leave("blocked" if is_blocked else "waiting", needs))
@@ -275,54 +268,14 @@ class Driver:
         elif self.fold.crashes and not self.is_resting:
             self._write("running")
 
-    # Budgets
-
-    def _lineage(self) -> Iterator["Driver"]:
-        if self.parent:
-            yield from self.parent.driver._lineage()
-        yield self
-
-    def deadlines(self) -> list[JsonObject]:
-        deadline = self.fold.budget.deadline(self.fold.started)
-        return [] if deadline is None else [{"kind": "deadline", "until": deadline}]
-
-    def charge(self, place: str, spent: Spent) -> None:
-        """Say what the call at `place` has spent in all. It goes with the next commit."""
-        if spent != self.fold.spending.get(place, Spent()):
-            record = {"type": "usage", "place": place, "tokens": spent.tokens, "cost": spent.cost}
-            self.recorder.pending.append(record)
-
-    def commit_charges(self) -> None:
-        self.recorder.commit()
-        if self.parent:
-            self.parent.driver.charge(self.parent.place, self.fold.spent)
-            self.parent.driver.commit_charges()
-
-    @property
-    def has_spending_limit(self) -> bool:
-        budgets = [driver.fold.budget for driver in self._lineage()]
-        return any(each.tokens is not None or each.cost is not None for each in budgets)
-
     def check_limits(self, *, spending: bool = False, is_priced: bool = True) -> None:
         """Raise Halt if the run must stop. Tokens and cost stop only calls that spend more."""
         self._live_since = self._live_since or now_ms()
         if spending or self.parent or self.fold.budget.seconds is not None:
-            for driver in self._lineage():
-                driver._check_budget(spending, is_priced)
+            for driver in spend.lineage(self):
+                if overrun := spend.overrun(driver, spending, is_priced):
+                    driver.halt(overrun)
                 if driver.stop and driver is not self:
                     self.halt(Leave("interrupted"))
         if self.stop or self.recorder.failure:
             raise Halt
-
-    def _check_budget(self, spending: bool, is_priced: bool) -> None:
-        budget = self.fold.budget
-        if any(need["until"] <= now_ms() for need in self.deadlines()):
-            reason, what = "time", f"has outlasted its budget of {budget.seconds:g} s"
-        elif spending and (exceeded := budget.exceeded_by(self.fold.spent)):
-            reason, what = "budget", exceeded
-        elif budget.cost is not None and not is_priced:
-            reason, what = "budget", "uses a model with no known price, so limit tokens, not cost"
-        else:
-            return
-        message = f"Run {self.id!r} {what}. Run it again with another budget to go on."
-        self.halt(RunFailedError(message, reason=reason, run_id=self.id))

@@ -9,11 +9,9 @@ from perdure.workflows.fold import RunFold
 
 
 class History:
-    def __init__(
-        self, view: View[RunFold], *, halt: Callable[[BaseException], None], is_empty: bool
-    ) -> None:
+    def __init__(self, view: View[RunFold], halt: Callable[[BaseException], None]) -> None:
         self._halt, self._is_broken = halt, False
-        self._records = None if is_empty else view.records()
+        self._records = view.records() if view.fold.has_history else None
         self._rewinds = view.fold.rewinds
         self._ahead: dict[str, Record] = {}
         self.mutex = threading.RLock()

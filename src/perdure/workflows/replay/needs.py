@@ -13,6 +13,7 @@ from perdure.plain import JsonObject
 from perdure.waiting import Bell, Work, pause
 from perdure.workflows.errors import Halt
 from perdure.workflows.fold import PARKED, REMOTE_NEEDS, RUNS, RunFold
+from perdure.workflows.replay import spend
 from perdure.workflows.sessions import is_decided
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def hold(branch: "Branch", needs: list[JsonObject]) -> Work[None]:
             if driver.can_meet(needs):
                 driver.wake()
                 return
-            timeout = seconds_to_next_look([*needs, *driver.deadlines()])
+            timeout = seconds_to_next_look([*needs, *spend.deadlines(driver)])
             if list(driver.holders)[0] is bell and not driver.is_resting:  # noqa: RUF015
                 glances = glances + 1 if _is_idle(driver) else 0
                 if glances >= (GLANCES if driver.tasks else 1):
