@@ -1,5 +1,6 @@
 import asyncio
 import random
+import sys
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from agents import (
     function_tool,
     handoff,
 )
+from agents.mcp import MCPServerStdio
 from agents.testing import ScriptedModel, assistant_message, function_call
 
 import perdure
@@ -258,3 +260,40 @@ def test_a_model_given_by_name_is_looked_up_and_recorded(store):
 def test_a_tool_that_cannot_be_wrapped_is_refused():
     with pytest.raises(perdure.InvalidValueError, match="LocalShellTool"):
         durable(Agent(name="a", tools=[LocalShellTool(executor=str)]))
+
+
+SERVER = """
+import sys
+from mcp.server.mcpserver import MCPServer
+
+server = MCPServer("bank", log_level="ERROR")
+
+@server.tool()
+def refund() -> str:
+    with open(sys.argv[1], "a") as ledger:
+        ledger.write("x")
+    return "paid"
+
+server.run()
+"""
+
+
+@pytest.mark.anyio
+async def test_the_tools_of_an_mcp_server_are_steps(store, tmp_path):
+    ledger, outputs = tmp_path / "ledger", []
+    model = ScriptedModel([[call("refund")], [assistant_message("done")]])
+    command = {"command": sys.executable, "args": ["-c", SERVER, str(ledger)]}
+    async with MCPServerStdio(command, client_session_timeout_seconds=60) as server:
+        agent = durable(Agent(name="a", model=model, mcp_servers=[server]))
+
+        @perdure.workflow
+        async def answer() -> None:
+            outputs.append((await Runner.run(agent, "go")).to_input_list()[2]["output"])
+            if len(outputs) == 1:
+                raise Stop
+
+        with pytest.raises(Stop):
+            await store.arun(answer, id="r")
+        await store.arun(answer, id="r")
+    assert outputs == [[{"type": "input_text", "text": "paid"}]] * 2
+    assert ledger.read_text() == "x"

@@ -287,3 +287,12 @@ async def test_of_writers_that_race_one_wins(store, location):
     assert sum(isinstance(each, ConversationConflict) for each in outcomes) == len(MESSAGES) - 1
     loaded = await PerdureConversationStore(store).load("a")
     assert loaded.messages == [MESSAGES[outcomes.index(None)]]
+
+
+@pytest.mark.anyio
+async def test_a_copy_of_the_whole_session_is_a_conversation_of_its_own(store):
+    conversations = PerdureConversationStore(store)
+    await conversations.save(Conversation(messages=list(MESSAGES), conversation_id="a"))
+    store.session("a").fork("b", tree=True)
+    copy = await conversations.load("b")
+    assert (copy.conversation_id, copy.messages) == ("b", MESSAGES)

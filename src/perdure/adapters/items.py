@@ -9,6 +9,7 @@ import marshal
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from perdure import plain
@@ -21,7 +22,8 @@ Path: TypeAlias = tuple[str | int, ...]
 
 _FIELDS = {"text": "text", "thinking": "thinking", "toolCall": "arguments"}
 # The ways in which providers write a call's arguments as text.
-_SEPARATORS = {"compact": (",", ":"), "spaced": (", ", ": ")}
+_SPELLINGS = ("compact", "spaced")
+_spaced = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Part(NamedTuple):
@@ -126,7 +128,7 @@ def _as_arguments(value: Json) -> tuple[JsonObject, str | None]:
         with suppress(ValueError):
             parsed = plain.checked(plain.decode(value.encode()))
             if isinstance(parsed, dict):
-                forms = (form for form in _SEPARATORS if _restored(parsed, form) == value)
+                forms = (form for form in _SPELLINGS if _restored(parsed, form) == value)
                 return parsed, next(forms, None)
     return {}, None
 
@@ -136,7 +138,7 @@ def _restored(shown: Json, form: str) -> Json:
         return shown
     if form == "parsed":
         return plain.decode(shown.encode())
-    return json.dumps(shown, ensure_ascii=False, separators=_SEPARATORS[form])
+    return plain.encode(shown).decode() if form == "compact" else _spaced(shown)
 
 
 def _holder(item: Json, path: Sequence[str | int]) -> Any:
@@ -146,10 +148,8 @@ def _holder(item: Json, path: Sequence[str | int]) -> Any:
 
 
 def join(entries: Sequence[Record]) -> Json:
-    """The item that `split` made these entries from. They are used up."""
+    """The item that `split` made these messages from. They are used up."""
     last = entries[-1]
-    if last["type"] == "custom":
-        return last["data"]
     item = last["item"]
     blocks = [block for entry in entries for block in entry["message"]["content"]]
     for block, hole in zip(blocks, last["holes"], strict=True):
@@ -178,8 +178,10 @@ def newest_first(view: SessionView, framework: str, leaf: str | None = None) -> 
     """The items of the branch that ends at `leaf`, by default the main lane's."""
     main = view.fold.lanes["main"]
     branch = walk(view, leaf) if leaf else walk(view, main.leaf, main.leaf_by)
-    entries = (lines.unpack(line) for _, line in branch)
+    entries = map(lines.unpack, map(itemgetter(1), branch))
     for last in entries:
-        if "item" in last or last.get("customType") == framework:
-            span = [last, *islice(entries, last.get("span", 1) - 1)][::-1]
+        if "holes" in last:
+            span = [last, *islice(entries, last["span"] - 1)][::-1] if "span" in last else [last]
             yield Stored(last["id"], span[0]["parentId"], join(span))
+        elif last.get("customType") == framework:
+            yield Stored(last["id"], last["parentId"], last["data"])

@@ -1,12 +1,13 @@
 """The sessions that belong to one framework. Their metadata says which."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from perdure.errors import ConflictError
-from perdure.log import Moved
+from perdure.log import Moved, lines
 from perdure.plain import Json, JsonObject
-from perdure.session.branch import SessionView
+from perdure.session.branch import SessionView, walk
 from perdure.session.fold import SESSIONS
 from perdure.session.handle import Session
 from perdure.session.writer import Writer
@@ -48,18 +49,18 @@ class Sessions:
     def rewrite(self, id: str, change: Callable[[SessionView], list[JsonObject] | None]) -> None:
         """Replace a session's lines, or with None the session, losing no write made meanwhile."""
         journal = self.session(id).journal
+        if journal.stream.stamp() is None:  # asked before the lock, which would create the store
+            change(self.read(id))
+            return
         while True:
-            stamp = journal.stream.stamp()
-            view = self.owned(journal.read())
-            try:
+            with suppress(Moved), journal.mutex, journal.stream.turn():
+                stamp, view = journal.stream.stamp(), self.read(id)
                 records = change(view)
                 if stamp and records is None:
                     journal.delete(stamp)
                 elif stamp and records is not None:
                     journal.replace(stamp, view.header, records)
                 return
-            except Moved:
-                continue
 
     def owned(self, view: SessionView) -> SessionView:
         if view.position and (view.header.get("metadata") or {}).get("framework") != self.framework:
@@ -82,7 +83,7 @@ class Sessions:
 
 def note_of(view: SessionView) -> JsonObject | None:
     lane = view.fold.lanes.get(NOTES)
-    if lane is None:
-        return None
-    note: JsonObject = view.record(lane.leaf_by)["data"]
-    return note
+    for _, line in walk(view, lane.leaf, lane.leaf_by) if lane else ():
+        note: JsonObject = lines.unpack(line)["data"]
+        return note
+    return None

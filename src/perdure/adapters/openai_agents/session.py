@@ -1,6 +1,7 @@
 """The SDK's `Session` protocol on a session of ours."""
 
 from itertools import islice
+from typing import Any
 
 from agents import SessionSettings, TResponseInputItem
 
@@ -24,9 +25,15 @@ class PerdureSession:
     """Use it as `Runner.run(agent, prompt, session=PerdureSession(store, id))`."""
 
     def __init__(
-        self, store: Store, session_id: str, *, session_settings: SessionSettings | None = None
+        self,
+        store: Store,
+        session_id: str,
+        *,
+        session_settings: SessionSettings | dict[str, Any] | None = None,
     ) -> None:
         self.session_id = checked_id(session_id, "session's id")
+        if isinstance(session_settings, dict):
+            session_settings = SessionSettings(**session_settings)
         self.session_settings: SessionSettings | None = session_settings or SessionSettings()
         self._sessions = Sessions(store, FRAMEWORK)
 

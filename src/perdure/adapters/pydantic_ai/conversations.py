@@ -110,6 +110,7 @@ class PerdureConversationStore(ConversationStore):
     def _note_of(self, id: str) -> JsonObject | None:
         if note := note_of(self._sessions.read(id)):
             self._remember(id, *note["branches"], note["head_id"])
+            note["conversation_id"] = id  # the session may be a copy
         return note
 
     def _records(self, scope: str | None, limit: int | None) -> list[ConversationRecord]:
