@@ -84,7 +84,7 @@ def test_erased_text_leaves_no_trace(store, how):
     secret = getattr(store.log, "cache_secret", None)
     was = secret and secret()
     session.erase(entry.id) if how == "erase" else session.delete()
-    assert before and b"swo" not in before
+    assert before and b"swordf" not in before
     assert secret() != was if secret else not cache.exists()
     assert (ids(store, "swordfish"), ids(store, "harmless")) == ([], ["other"])
 

@@ -23,8 +23,9 @@ Reason: TypeAlias = Literal[
     "damaged", "unknown_outcome", "approval", "blocked", "interrupted", "signal", "failed"
 ]
 Action: TypeAlias = Literal[
-    "approve", "deny", "resolve", "resume", "abort", "retry", "signal", "cancel", "repair", "show"
-]
+    "approve", "deny", "resolve", "resume", "abort", "retry", "signal", "cancel", "repair", "show",
+    "accept_losses",
+]  # fmt: skip
 
 _URGENCY: tuple[Reason, ...] = Reason.__args__  # type: ignore[attr-defined]
 
@@ -61,18 +62,18 @@ def attention(store: "Store") -> list[Item]:
     """
     items: list[Item] = []
     for name, kind, statuses, explain in (
-        ("session", SESSIONS, ["running", "waiting", "failed"], _of_session),
+        ("session", SESSIONS, ["running", "waiting", "failed"], of_session),
         (
             "run",
             RUNS,
             ["queued", "running", "interrupted", "waiting", "blocked", "failed"],
-            _of_run,
+            of_run,
         ),
-        ("state", STATES, [], None),
+        ("state", STATES, ["repaired"], _of_state),
     ):
-        for summary in store.log.summaries(kind, Query(statuses=[*statuses, "damaged"])):  # type: ignore[arg-type]
+        for summary in store.log.summaries(kind, Query(statuses=[*statuses, "damaged"])):
             try:
-                if summary.status == "damaged" or explain is None:
+                if summary.status == "damaged":
                     items.append(_damaged(name, summary, summary.details["error"]))
                 else:
                     items += explain(store, summary)
@@ -95,7 +96,7 @@ def _damaged(kind: str, summary: Summary, error: str) -> Item:
     return replace(_about(kind, summary), reason="damaged", what=what, actions=actions)
 
 
-def _of_session(store: "Store", summary: Summary) -> Iterator[Item]:
+def of_session(store: "Store", summary: Summary) -> Iterator[Item]:
     session, item = store.session(summary.id), _about("session", summary)
     view = session.journal.read()
     # A sub-agent, or a workflow's agent, goes on with whatever started it.
@@ -148,7 +149,7 @@ def _of_lane(session: Session, operation: Operation, item: Item) -> Iterator[Ite
         yield replace(item, what=what, actions=("resume", "abort"))
 
 
-def _of_run(store: "Store", summary: Summary) -> Iterator[Item]:
+def of_run(store: "Store", summary: Summary) -> Iterator[Item]:
     run = summarise(store.log, summary)
     was_settled = run.status == "queued" and run.reason in ("resolved", "retry")
     if run.status in ("queued", "running") and not was_settled:
@@ -178,3 +179,8 @@ def _of_run(store: "Store", summary: Summary) -> Iterator[Item]:
     elif run.status == "interrupted" or was_settled:
         what = f"No process is driving {run.workflow}, which has finished {run.steps} of its steps."
         yield replace(item, what=what, actions=("resume", "cancel"))
+
+
+def _of_state(_: "Store", summary: Summary) -> Iterator[Item]:
+    what = "A repair lost some of its records, so it takes no new commands. Check its document."
+    yield replace(_about("state", summary), reason="blocked", what=what, actions=("accept_losses",))

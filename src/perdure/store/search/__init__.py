@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 BEFORE, AFTER = 60, 140  # characters around a match
 
-_PASSAGES = {SESSIONS: passages.of_session, RUNS: passages.of_run}
+_PASSAGES: dict[Kind[Any], Callable[[Record], passages.Passage | None]] = {
+    SESSIONS: passages.of_session,
+    RUNS: passages.of_run,
+}
 
 
 class Hit(msgspec.Struct, frozen=True):
@@ -76,7 +79,7 @@ def _cache_file(log: Log, stack: ExitStack) -> BinaryIO | None:
 
 
 def _secret(log: Any) -> bytes:
-    """A folder's cache is removed by an erasure. A server cannot do that, and changes its secret."""
+    """An erasure removes a folder's cache. A server cannot do that, and changes its secret."""
     return b"" if isinstance(log, FileLog) else bytes(log.cache_secret())
 
 

@@ -1,0 +1,116 @@
+"""`status` and `search`: the two looks at a whole store."""
+
+import re
+import sys
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from msgspec.structs import asdict
+
+from perdure.cli.options import AsJson, Limit, Since, rows_wanted
+from perdure.cli.output import advice, tables, units
+from perdure.cli.output.tables import Column, cells, cut, width
+from perdure.cli.output.terminal import hint, inert, paint, print_json, progress, say, warn
+from perdure.cli.place import at
+from perdure.ids import now_ms
+
+if TYPE_CHECKING:
+    from perdure.store.search import Hit
+
+
+def status(
+    ctx: typer.Context, since: Since = None, limit: Limit = None, as_json: AsJson = False
+) -> None:
+    """List all that needs a person, with the commands that settle it.
+
+    That is approvals, unknown outcomes, work that was interrupted or has failed, and damage.
+    The exit status is 1 if there is damage.
+
+    $ perdure status
+    $ perdure status --since 12h --json
+    """
+    place, oldest = at(ctx), 0 if since is None else now_ms() - 1000 * since
+    items = [item for item in place.store.attention() if item.updated >= oldest]
+    shown = items[: rows_wanted(limit, as_json)]
+    if as_json:
+        fields = ("action", "when", "command")
+        listed = (
+            [dict(zip(fields, c, strict=True)) for c in advice.commands(place, i)] for i in shown
+        )
+        print_json([asdict(i) | {"commands": c} for i, c in zip(shown, listed, strict=True)])
+    elif not items:
+        is_there = place.store.log.exists()
+        say("Nothing needs attention.") if is_there else place.found_none("")
+    else:
+        for item in shown:
+            advice.show(place, item)
+        more = f" See the other {len(items) - len(shown):,} with --limit 0." * (shown != items)
+        say(
+            paint(
+                f"{units.counted(len(items), 'thing needs', 'things need')} attention.{more}",
+                "bold",
+            )
+        )
+        if place.hides_password:
+            hint("These commands leave out the store's password: set PGPASSWORD for them.")
+    raise typer.Exit(any(item.reason == "damaged" for item in items))
+
+
+def search(
+    ctx: typer.Context,
+    text: Annotated[list[str], typer.Argument(metavar="TEXT", help="The words to find.")],
+    limit: Annotated[
+        int,
+        typer.Option("--limit", "-n", min=0, metavar="N", help="At most this many, or 0 for all."),
+    ] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """Find text in all sessions and runs.
+
+    A message must have every word, whatever its case or accents. A word also finds longer ones
+    that begin with it. Double quotes make a phrase.
+
+    $ perdure search refund teapot
+    $ perdure search '"order 7"' --json
+    """
+    from perdure.store.search import search
+
+    place, errors = at(ctx), list[Exception]()
+    with progress("Indexing") as report:
+        query = " ".join(text)
+        hits = search(place.store, query, limit or None, progress=report, on_damage=errors.append)
+    if as_json:
+        print_json(hits)
+    elif sys.stdout.isatty():
+        for (kind, id), own in groupby(hits, lambda hit: (hit.kind, hit.id)):
+            say(f"{kind} {paint(id, 'bold')}", *map(_line, own), "")
+    else:
+        rows = ((h.kind, h.id, h.entry_id or h.seq, h.role, _flat(h.snippet)) for h in hits)
+        tables.table([Column("")] * 5, rows)
+    if not (hits or as_json):
+        place.found_none("Nothing was found.")
+    elif len(hits) == limit and not as_json:
+        hint(f"These are the first {limit:,}. See all with --limit 0.")
+    for error in errors:
+        warn(f"Not searched: {error}")
+    raise typer.Exit(bool(errors))
+
+
+def _flat(text: str) -> str:
+    return inert(re.sub(r"[ \t\r\n]+", " ", text))
+
+
+def _line(hit: "Hit") -> str:
+    text, room = hit.snippet, width() - 14
+    before, match, after = map(
+        _flat, (text[: hit.start], text[hit.start : hit.end], text[hit.end :])
+    )
+    lead = max(room // 3, room - cells(match + after))
+    before, match = cut(before[::-1], lead)[::-1], cut(match, room // 2)
+    after = cut(after, room - cells(before + match))
+    role = paint(cut(hit.role, 10).ljust(10), "dim")
+    return f"  {role}  {before}{paint(match, 'bold yellow')}{after}"
+
+
+COMMANDS: dict[str, Any] = {"status": status, "search": search}

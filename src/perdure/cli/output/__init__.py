@@ -1,0 +1,1 @@
+"""How things are shown. Stored text reaches a terminal only through `inert`."""
