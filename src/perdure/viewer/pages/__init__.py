@@ -1,0 +1,17 @@
+"""Each page is a function from a store and a query to a template and what it shows."""
+
+from typing import Any, TypeAlias
+
+from starlette.responses import Response
+
+from perdure.plain import Json
+from perdure.viewer.text import json_text, visible
+
+Page: TypeAlias = tuple[str, dict[str, Any]]
+
+ROWS = 50
+
+
+def raw(value: Json) -> Response:
+    """All of a value that a page shows only the start of."""
+    return Response(visible(json_text(value, indent=2)), media_type="text/plain")
