@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perdure.log.files import FileLog, cache, reader
+from perdure.log.layout import mark_of
 from tests.support import folder as kit
 from tests.support.folder import (
     NOTES,
@@ -162,7 +163,7 @@ def test_a_log_restored_from_a_backup_does_not_keep_the_newer_index(log, small):
 def test_a_checkpoint_of_another_shape_is_ignored(log, small):
     expected = fill(log)
     view = read(log)
-    view.stream.save_checkpoint(view.position, b'{"count":"many"}')
+    view.stream.save_checkpoint(view.position, mark_of(NOTES.fold) + b'{"count":"many"}')
     check_and_go_on([reopened(log)], expected)
 
 

@@ -7,7 +7,7 @@ line that a back end returns has passed its checksum and ends in a newline.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
 import msgspec
 
@@ -61,6 +61,9 @@ class Fold(msgspec.Struct):
 
     Once a journal has published a fold, nothing changes it: writers apply records to a copy.
     """
+
+    # Checkpoints are dropped when a field changes. Raise this when only a field's meaning does.
+    REVISION: ClassVar[int] = 1
 
     def apply(self, record: Record) -> None:
         """Raise VersionError for a record that is unknown, ValueError for one that is wrong."""

@@ -10,6 +10,7 @@ from perdure.errors import InvalidValueError, PerdureError, VersionError
 from perdure.ids import now_ms
 from perdure.log import lines
 from perdure.log.contract import Commit, F, Key, Kind, Lease, Moved, Position, Record, Stream
+from perdure.log.layout import mark_of
 from perdure.log.view import View
 from perdure.plain import JsonObject
 from perdure.waiting import Work, pause
@@ -31,7 +32,7 @@ _MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
 class Draft(Generic[F]):
     """A commit in the making. `fold` includes the records added so far; `view` does not."""
 
-    __slots__ = ("fold", "keys", "now", "records", "seq", "view")
+    __slots__ = ("_indexed", "_newest", "fold", "keys", "now", "records", "seq", "view")
 
     def __init__(self, view: View[F]) -> None:
         self.view = view
@@ -40,6 +41,8 @@ class Draft(Generic[F]):
         self.now = now_ms()
         self.records: list[Record] = []
         self.keys: list[Key] = []
+        self._newest: dict[str, int] = {}  # filled by `find`, which most commits never call
+        self._indexed = 0
 
     def add(self, record: Record) -> Record:
         """Number `record` and apply it. It must be plain data that nobody changes afterwards."""
@@ -52,9 +55,10 @@ class Draft(Generic[F]):
         return record
 
     def find(self, key: str) -> Record | None:
-        for candidate, seq in reversed(self.keys):
-            if candidate == key:
-                return self.records[seq - self.view.seq - 1]
+        self._newest.update(self.keys[self._indexed :])
+        self._indexed = len(self.keys)
+        if seq := self._newest.get(key):
+            return self.records[seq - self.view.seq - 1]
         return self.view.find(key)
 
 
@@ -215,11 +219,11 @@ class Journal(Generic[F]):
 
     def _restore(self) -> View[F] | None:
         saved = self.stream.load_checkpoint()
-        if saved is None:
+        if saved is None or not saved[1].startswith(mark := mark_of(self.kind.fold)):
             return None
         at, state = saved
         try:
-            fold = self.kind.fold.load(state)
+            fold = self.kind.fold.load(state[len(mark) :])
         except _MISSHAPEN:
             return None
         self._checkpoint_bytes = len(state)
@@ -280,6 +284,6 @@ class Journal(Generic[F]):
         if view.position and 2 * self._tail_bytes >= self._checkpoint_bytes:
             state = b""
             with suppress(ValueError):  # the commit is stored, and a cache must not fail it
-                state = view.fold.dump()
+                state = mark_of(self.kind.fold) + view.fold.dump()
                 self.stream.save_checkpoint(view.position, state)
             self._tail_records, self._tail_bytes, self._checkpoint_bytes = 0, 0, len(state)

@@ -30,22 +30,22 @@ class StateFold(Fold):
     def apply(self, record: Record) -> None:
         kind = record["type"]
         if kind == "change" or kind == "base":
-            version = record["version"]
+            version = _number(record, "version")
             if kind == "base":
                 self.oldest = version
             elif version != self.version + 1 and not self.lost:
                 raise ValueError(f"version {version} follows version {self.version}")
             self.document = patched(self.document, record["patch"], salvage=self.lost > 0)
-            self.version, self.updated = version, record["at"]
+            self.version, self.updated = version, _number(record, "at")
             self.layout = record.get("layout", self.layout)
         elif kind == "receipt":
-            self.version, self.updated = record["version"], record["at"]
+            self.version, self.updated = _number(record, "version"), _number(record, "at")
             self.commands += 1
         elif kind == "lost":
             self.lost += 1
             self.version += 1  # it may have been a change, whose number must not be used again
         elif kind == "accept":
-            self.lost, self.version = 0, record["version"]
+            self.lost, self.version = 0, _number(record, "version")
         elif kind != "entries":
             raise VersionError(f"a record of the type {kind!r} is unknown.")
 
@@ -68,6 +68,13 @@ class StateFold(Fold):
     @classmethod
     def load(cls, checkpoint: bytes) -> Self:
         return cls(*plain.decode(checkpoint))
+
+
+def _number(record: Record, field: str) -> int:
+    value = record[field]
+    if type(value) is not int or value < 0:
+        raise ValueError(f"its {field!r} is not a whole number")
+    return value
 
 
 def receipt_key(id: str) -> str:

@@ -1,21 +1,17 @@
 """Lists a folder of streams. A summary is kept for as long as its file's `stat` stays the same."""
 
 import os
-from collections.abc import Iterable
 from contextlib import suppress
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
-from msgspec.structs import replace
-
 from perdure.errors import DamagedError, PerdureError
-from perdure.log.contract import Fold, Kind, Query, Summary
+from perdure.log.contract import Kind, Summary
 from perdure.log.files.locks import byte_for
 from perdure.log.files.names import SUFFIX, id_in
 from perdure.log.files.shard import Row, Shard, stamp_of
 from perdure.log.journal import Journal
-from perdure.plain import JsonObject
+from perdure.log.listing import summary_of
 
 if TYPE_CHECKING:
     from perdure.log.files.log import FileLog
@@ -112,32 +108,3 @@ class Catalogue:
 
 def _shard_of(name: str) -> int:
     return crc32(name.encode("utf-8", "surrogatepass")) % SHARDS
-
-
-def summary_of(header: JsonObject, fold: Fold) -> Summary:
-    return replace(fold.summary(header), due=fold.due())
-
-
-def select(summaries: Iterable[Summary], query: Query) -> list[Summary]:
-    if query.prefix:
-        summaries = (each for each in summaries if each.id.startswith(query.prefix))
-    if query.statuses:
-        summaries = (each for each in summaries if each.status in query.statuses)
-    if query.since:
-        summaries = (each for each in summaries if each.updated >= query.since)
-    if query.after:
-        after = tuple(query.after)
-        summaries = (each for each in summaries if (each.updated, each.id) < after)
-    if query.metadata:
-        summaries = (each for each in summaries if _has(each.metadata, query.metadata))
-    by_id = sorted(summaries, key=attrgetter("id"), reverse=True)  # two sorts beat one of pairs
-    return sorted(by_id, key=attrgetter("updated"), reverse=True)[: query.limit]
-
-
-def _has(metadata: JsonObject, wanted: JsonObject) -> bool:
-    return all(
-        key in metadata
-        and metadata[key] == value
-        and isinstance(metadata[key], bool) == isinstance(value, bool)  # True == 1 in Python
-        for key, value in wanted.items()
-    )

@@ -16,8 +16,8 @@ class Disk:
     sync = staticmethod(system.sync)
     sync_folder = staticmethod(system.sync_folder)
     truncate = staticmethod(os.ftruncate)
-    rename = staticmethod(os.replace)
-    remove = staticmethod(os.remove)
+    rename = staticmethod(system.rename)
+    remove = staticmethod(system.remove)
     rmdir = staticmethod(os.rmdir)
 
     def open(self, path: str, flags: int) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -9,13 +10,15 @@ from typing import Any
 
 from perdure.errors import StorageError
 from perdure.log.contract import Kind, Position, Query, Stream, Summary
+from perdure.log.files import system
 from perdure.log.files.agenda import Agenda
-from perdure.log.files.catalogue import Catalogue, select
+from perdure.log.files.catalogue import Catalogue
 from perdure.log.files.disk import Disk
 from perdure.log.files.locks import Locks, byte_for
 from perdure.log.files.names import SUFFIX
 from perdure.log.files.shard import Stamp, stamp_of
 from perdure.log.files.stream import FileStream
+from perdure.log.listing import select
 from perdure.log.log import Log
 
 OPEN_FILES = 128
@@ -23,7 +26,7 @@ OPEN_FILES = 128
 
 class FileLog(Log):
     def __init__(self, root: str | os.PathLike[str], disk: Disk | None = None) -> None:
-        self.root = self.location = os.path.abspath(os.path.expanduser(root))
+        self.root = self.location = os.path.realpath(os.path.expanduser(root))
         self.disk = disk or Disk()
         self.locks = Locks(self.path("locks", "table"))
         self.in_doubt: set[str] = set()  # files that may not hold what they seem to; see `Writer`
@@ -104,10 +107,22 @@ class FileLog(Log):
         if kind.name in self._prepared and self.locks.are_open() and os.access(folder, os.F_OK):
             return
         self.disk.make_folders(self.root, sync=True)
+        if not self._prepared:
+            self._warn_if_remote()
         self._hide_from_git()
         self.disk.make_folders(self.path("locks"), sync=False)
         self.disk.make_folders(folder, sync=True)
         self._prepared.add(kind.name)
+
+    def _warn_if_remote(self) -> None:
+        """One host alone may use such a folder, and nothing here can tell whether it is alone."""
+        if name := system.network_file_system(self.root):
+            message = (
+                f"{self.root} is on a network file system ({name}). If a second host uses it, or "
+                "its server drops a lock, commits can be lost and side effects repeated. Use a "
+                "local disk, or PostgreSQL."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _hide_from_git(self) -> None:
         """Only in a folder of our own: elsewhere this would hide the user's files too."""

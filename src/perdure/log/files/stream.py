@@ -10,7 +10,6 @@ from perdure.errors import BusyError, PerdureError, StorageError
 from perdure.log import lines
 from perdure.log.contract import Commit, Fold, Kind, Lease, Moved, Position, Stream
 from perdure.log.files.cache import Cache
-from perdure.log.files.catalogue import summary_of
 from perdure.log.files.locks import FileLease, byte_for
 from perdure.log.files.names import SUFFIX, name_for
 from perdure.log.files.reader import Reader
@@ -18,6 +17,7 @@ from perdure.log.files.scan import line_of, scan
 from perdure.log.files.shard import Row, stamp_of
 from perdure.log.files.turn import Turn
 from perdure.log.files.writer import Writer
+from perdure.log.listing import summary_of
 from perdure.plain import JsonObject
 
 if TYPE_CHECKING:

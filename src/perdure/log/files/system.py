@@ -1,15 +1,40 @@
-"""All that differs between Linux, macOS and Windows: syncing, positioned I/O and byte locks."""
+"""All that differs between Linux, macOS and Windows: syncing, I/O, locks, names and mounts."""
 
 import errno
 import os
 import struct
 import sys
-from functools import lru_cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from time import sleep
+
+MOUNTS = "/proc/self/mountinfo"
+NETWORK_FILE_SYSTEMS = frozenset(
+    {"nfs", "nfs4", "cifs", "smb3", "afs", "ceph", "lustre", "gpfs", "beegfs"}
+    | {"fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.rclone", "fuse.s3fs", "fuse.gcsfuse"}
+)
+RETRY_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
+
+
+def patiently(change: Callable[..., None], *paths: str) -> None:
+    """Windows refuses to rename or remove a file while a scanner or an indexer has it open."""
+    for delay in RETRY_SECONDS:
+        with suppress(PermissionError):
+            return change(*paths)
+        sleep(delay)
+    return change(*paths)
+
 
 if sys.platform == "win32":
     import msvcrt
 
     OPEN_FLAGS = os.O_BINARY
+    rename, remove = partial(patiently, os.replace), partial(patiently, os.remove)
+
+    def network_file_system(real_path: str) -> str | None:
+        """The real path of a mapped drive names its server too."""
+        return "a shared folder" if real_path.startswith("\\\\") else None
 
     def pread(fd: int, size: int, offset: int) -> bytes:
         os.lseek(fd, offset, os.SEEK_SET)
@@ -46,7 +71,18 @@ else:
     import fcntl
 
     OPEN_FLAGS = 0
-    pread, pwrite = os.pread, os.pwrite
+    pread, pwrite, rename, remove = os.pread, os.pwrite, os.replace, os.remove
+
+    def network_file_system(real_path: str) -> str | None:
+        """Its type, if the path is on one. macOS has no such table, and is never warned."""
+        device = os.stat(real_path).st_dev
+        number = f"{os.major(device)}:{os.minor(device)}"
+        with suppress(OSError), open(MOUNTS, encoding="latin-1", newline="\n") as mounts:
+            for fields in (mount.split(" ") for mount in mounts):
+                if fields[2] == number:
+                    name = fields[fields.index("-", 6) + 1]
+                    return name if name in NETWORK_FILE_SYSTEMS else None
+        return None
 
     # These locks belong to the open file, not to the process. Classic POSIX locks would all be
     # dropped if any code in the process, a backup for instance, opened and closed the same file.

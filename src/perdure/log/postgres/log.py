@@ -10,8 +10,8 @@ from xxhash import xxh3_128_hexdigest
 
 from perdure import plain
 from perdure.log.contract import Kind, Position, Query, Stream, Summary
-from perdure.log.files.catalogue import select
 from perdure.log.files.disk import Disk
+from perdure.log.listing import select
 from perdure.log.log import Log
 from perdure.log.postgres.address import Address
 from perdure.log.postgres.database import Database

@@ -13,7 +13,7 @@ from perdure import plain
 from perdure.errors import BusyError, InvalidValueError, StorageError
 from perdure.log import lines
 from perdure.log.contract import Commit, Key, Kind, Lease, Moved, Position, Stream
-from perdure.log.files.catalogue import summary_of
+from perdure.log.listing import summary_of
 from perdure.log.postgres.database import Database
 from perdure.log.postgres.leases import Leases, PostgresLease
 from perdure.log.postgres.wire import bigint_array, bytea_array, column, new_token, ref_for, utf8
