@@ -45,7 +45,10 @@ def begin(
     claimed: bool,
     **links: Any,
 ) -> bool:
-    """Create the run, `claimed` by a caller who has its lease. If it exists, check it and return False."""
+    """Create the run, or check the one that exists and return False.
+
+    A caller who has its lease creates it `claimed`.
+    """
     header: JsonObject = {"workflow": workflow.name, "module": workflow.signature.fn.__module__}
     header |= {"key": urandom(16).hex(), **links, "input": input}
     status: Record = {"type": "status", "status": "queued", "at": (now := now_ms())}
