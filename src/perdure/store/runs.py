@@ -62,8 +62,11 @@ class Runs:
         journal = self.log.journal(RUNS, _id_for(id, budget))
         if id is not None and (view := journal.read()).position:
             launch.check_same(view, workflow, input)
-            if "parent" in view.header:
-                raise ConflictError(f"Run {id!r} is a child. Run {view.header['parent']!r}.")
+            if view.fold.passive:
+                raise ConflictError(
+                    f"Run {id!r} is a child or an import. Use store.resume() for a child, "
+                    "and another id for a new run."
+                )
             launch.set_budget(journal, budget)
             if journal.view.fold.status in ("completed", "failed", "aborted"):
                 return launch.outcome(journal, workflow)
