@@ -29,7 +29,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "80")
-    for name in ("PERDURE_STORE", "NO_COLOR", "PERDURE_DEBUG"):
+    for name in ("PERDURE_STORE", "NO_COLOR", "PERDURE_DEBUG", "PYTHONUNBUFFERED"):
         monkeypatch.delenv(name, raising=False)
 
 

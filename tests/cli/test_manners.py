@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 import typer
@@ -148,3 +149,30 @@ def test_ids_are_completed(files):
 
 def test_the_demo(files):
     assert "paid exactly once" in files.process("demo").stdout
+
+
+def test_a_query_may_look_like_an_option(files):
+    perdure.open(files.location).session("s").append("rm -rf --json")
+    assert files("search", "rm", "-rf").out == files("search", "--", "--json").out != ""
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_named(files):
+    perdure.open(files.location).session("s").append("Hi")
+    with open("/dev/full", "w") as full:
+        command = ["perdure", "--store", files.location, "session", "list"]
+        ran = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (ran.returncode, ran.stderr.count("\n")) == (1, 1) and "No space" in ran.stderr
+
+
+def test_the_viewer_is_served_and_exported(files):
+    perdure.open(files.location).session("ticket-7").append("a teapot")
+    assert "a teapot" in files("session", "export", "ticket", "--format", "html").out
+    command = ["perdure", "--store", files.location, "ui"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().strip()
+            with build_opener(ProxyHandler({})).open(url) as page:
+                assert page.status == 200
+        finally:
+            server.terminate()

@@ -39,6 +39,7 @@ def test_a_step_that_was_cut_off(cli):
     assert reasons(cli) == [("may", "interrupted")]
     assert "may or may not" in cli.process("run", "resume", "may", "-m", "jobs", status=1).stderr
     assert reasons(cli) == [("may", "unknown_outcome")]
+    assert cli.json("status")[0]["arguments"] == {"month": "May"}
     cli.paste("resolve", "if it happened")
     assert "May: None" in cli.paste("resume").stdout
     assert (ledger(), reasons(cli)) == (["pay May"], [])
@@ -74,7 +75,7 @@ def test_deny_steer_and_abort(files):
     assert "session approve t call_" in files("session", "show", "t").out
     assert files.json("session", "steer", "t", "Use EUR")["queue"] == "steer"
     files("session", "deny", "t", "--reason", "Too much")
-    assert "already decided" not in files("session", "approve", "t", status=1).err
+    assert "No call waits" in files("session", "approve", "t", status=1).err
     assert "Withdrawn: Use EUR" in files("session", "abort", "t").err
     assert reasons(files) == []
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from io import TextIOWrapper
@@ -9,16 +10,20 @@ from io import TextIOWrapper
 import typer
 
 from perdure.cli.app import app
-from perdure.cli.output.terminal import complain
+from perdure.cli.output.terminal import complain, warn
 from perdure.cli.place import normalised
 from perdure.errors import PerdureError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, TextIOWrapper):
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:  # the shell closed it
+            setattr(sys, name, open(os.devnull, "w", errors="ignore"))  # noqa: SIM115
+        elif isinstance(stream, TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    status = _run(sys.argv[1:] if arguments is None else arguments)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        status = _run(sys.argv[1:] if arguments is None else arguments)
     try:
         sys.stdout.flush()
     except OSError:  # or Python would try again as it exits, and print a traceback

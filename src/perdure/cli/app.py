@@ -6,7 +6,7 @@ from inspect import cleandoc
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from perdure.cli.commands import (
     overview,
@@ -24,7 +24,25 @@ from perdure.cli.place import Place
 BROKEN_PIPE = 141  # what a shell reports for SIGPIPE
 
 
-class Root(TyperGroup):
+class BareFlags:
+    """Help would show `<bool>` after each flag, as if it took a value."""
+
+    def format_help(self: Any, ctx: Any, formatter: Any) -> None:
+        for parameter in self.get_params(ctx):
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        super().format_help(ctx, formatter)  # type: ignore[misc]
+
+
+class Command(BareFlags, TyperCommand):
+    pass
+
+
+class Group(BareFlags, TyperGroup):
+    pass
+
+
+class Root(Group):
     def invoke(self, ctx: Any) -> Any:
         try:
             super().invoke(ctx)
@@ -42,7 +60,12 @@ def _add(group: typer.Typer, panel: str | None, commands: dict[str, Callable[...
         text, _, examples = cleandoc(command.__doc__ or "").partition("\n\n$ ")
         paragraphs = (paragraph.replace("\n", " ") for paragraph in text.split("\n\n"))
         group.command(
-            name, help="\n\n".join(paragraphs), epilog=_examples(examples), rich_help_panel=panel
+            name,
+            cls=Command,
+            help="\n\n".join(paragraphs),
+            epilog=_examples(examples),
+            rich_help_panel=panel,
+            context_settings={"ignore_unknown_options": name == "search"},  # `rm -rf` is text
         )(command)
 
 
@@ -98,7 +121,7 @@ _GROUPS = {
     "state": ("Read, import and export shared state.", states.COMMANDS),
 }
 for _name, (_help, _commands) in _GROUPS.items():
-    _add(_group := typer.Typer(no_args_is_help=True, help=_help), None, _commands)
+    _add(_group := typer.Typer(cls=Group, no_args_is_help=True, help=_help), None, _commands)
     app.add_typer(_group, name=_name, rich_help_panel="See and settle")
 _add(app, "See and settle", overview.COMMANDS)
 _add(app, "Start", processes.COMMANDS)

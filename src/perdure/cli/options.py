@@ -2,7 +2,7 @@
 
 import re
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -30,6 +30,12 @@ def _id_argument(kind: Kind[Any], name: str, help: str) -> Any:
         return [each.id for each in found if is_inert(each.id)]
 
     return typer.Argument(metavar=name, help=help, autocompletion=complete)
+
+
+def status_option(choices: Any) -> Any:
+    return typer.Option(
+        "--status", metavar="STATUS", help=f"One of {', '.join(get_args(choices))}."
+    )
 
 
 def age(text: str) -> float:
@@ -64,7 +70,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would be done.")]
 Full = Annotated[bool, typer.Option("--full", help="Do not fold long results and thinking.")]
-Lane = Annotated[str, typer.Option(metavar="NAME", help="The session's lane.")]
+Lane = Annotated[str, typer.Option("--lane", metavar="NAME", help="The session's lane.")]
 Prefix = Annotated[str, typer.Option(metavar="TEXT", help="Only ids that begin with this.")]
 Limit = Annotated[
     int | None,

@@ -99,15 +99,9 @@ def at(ctx: typer.Context) -> Place:
 
 def normalised(arguments: Sequence[str]) -> list[str]:
     """With `--escaped` carried out, and with `--store` in front wherever it stood."""
-    words = list(arguments)
-    if words[:1] == ["--escaped"]:
-        try:
-            words = [w.encode("raw_unicode_escape").decode("unicode_escape") for w in words[1:]]
-        except UnicodeError as error:
-            raise typer.BadParameter(f"{error}.", param_hint="--escaped") from None
     front: list[str] = []
     rest: list[str] = []
-    remaining = iter(words)
+    remaining = iter(arguments)
     for word in remaining:
         if word == "--":
             rest += [word, *remaining]
@@ -115,7 +109,12 @@ def normalised(arguments: Sequence[str]) -> list[str]:
             front += [word, next(remaining, "")]
         else:
             (front if word.startswith("--store=") else rest).append(word)
-    return front + rest
+    if rest[:1] != ["--escaped"]:
+        return front + rest
+    try:
+        return [w.encode("raw_unicode_escape").decode("unicode_escape") for w in front + rest[1:]]
+    except UnicodeError as error:
+        raise typer.BadParameter(f"{error}.", param_hint="--escaped") from None
 
 
 def unique_prefix(start: str, ids: Sequence[str]) -> str:

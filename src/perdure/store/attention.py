@@ -158,9 +158,12 @@ def of_run(store: "Store", summary: Summary) -> Iterator[Item]:
         return
     view = store.log.journal(RUNS, run.id).read()
     fold, item = view.fold, replace(_about("run", summary), module=view.header.get("module"))
+    steps = store.get_run(run.id).steps() if fold.unknown else []
+    inputs = {step.place: step.input for step in steps if isinstance(step.input, dict)}
     for need in fold.needs:
         about = replace(item, name=need.get("name"), step=need.get("place"), key=need.get("key"))
         if need["kind"] == "unknown" and not fold.has(need):
+            about = replace(about, arguments=inputs.get(need["place"]))
             what = f"Step {need['name']} may or may not have had its effect: {need['why']}."
             yield replace(about, reason="unknown_outcome", what=what, actions=("resolve", "cancel"))
         elif need["kind"] == "signal" and not fold.has(need):

@@ -24,7 +24,7 @@ def demo() -> None:
 def worker(
     ctx: typer.Context,
     names: Annotated[
-        list[str], typer.Argument(metavar="MODULE...", help="A module's name, or a .py file.")
+        list[str], typer.Argument(metavar="MODULE", help="A module's name, or a .py file.")
     ],
     concurrency: Annotated[int, typer.Option(min=1, metavar="N", help="Runs at a time.")] = 16,
     grace: Annotated[

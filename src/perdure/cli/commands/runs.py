@@ -15,6 +15,7 @@ from perdure.cli.options import (
     Since,
     json_value,
     rows_wanted,
+    status_option,
 )
 from perdure.cli.output import advice, tables, units
 from perdure.cli.output.tables import COST, ID, STATUS, TOKENS, UPDATED, Column, number
@@ -34,7 +35,7 @@ Status = Literal[
 
 def list_runs(
     ctx: typer.Context,
-    status: Annotated[Status | None, typer.Option(help="Only those with this status.")] = None,
+    status: Annotated[Status | None, status_option(Status)] = None,
     workflow: Annotated[str | None, typer.Option(metavar="NAME", help="Only its runs.")] = None,
     session: Annotated[str | None, typer.Option(metavar="ID", help="Only its runs.")] = None,
     prefix: Prefix = "",
@@ -100,16 +101,16 @@ def show(
         if text:
             say(f"  {paint(f'{name:<8}', 'dim')}{tables.cut(str(text), 3 * tables.width() - 10)}")
     rows: list[Any] = run.timeline() if timeline else run.steps()
-    say("")
+    say(*[""] * bool(rows))
     if len(shown := rows[last]) < len(rows):
         say(paint(f"… {len(rows) - len(shown):,} earlier with --limit 0", "dim"))
     _show_events(shown) if timeline else _show_steps(shown)
     if trace := (info.error or {}).get("traceback"):
-        say("", *(f"  {paint(line, 'dim')}" for line in tables.wrapped(str(trace).rstrip(), 2)))
+        say("", *(f"  {paint(line, 'dim')}" for line in str(trace).rstrip().split("\n")))
     view = run.journal.view
     for index, item in enumerate(of_run(place.store, view.fold.summary(view.header))):
         say(*[""] * (index == 0))
-        advice.show(place, item)
+        (advice.show_commands if item.reason == "failed" else advice.show)(place, item)
 
 
 def _show_steps(steps: list[StepInfo]) -> None:
@@ -180,7 +181,7 @@ def signal(
     ctx: typer.Context,
     id: RunId,
     name: Annotated[str, typer.Argument(metavar="NAME", help="What the run waits for.")],
-    value: Annotated[str, typer.Argument(metavar="[VALUE]", help="JSON, or text.")] = "null",
+    value: Annotated[str, typer.Argument(metavar="VALUE", help="JSON, or text.")] = "null",
     signal_id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="With this, a repeat does nothing.")
     ] = None,

@@ -14,14 +14,14 @@ from perdure.errors import ConflictError, NotFoundError
 from perdure.session.handle import Session
 
 CallId = Annotated[
-    str | None, typer.Argument(metavar="[CALL]", help="The call's id, unless only one waits.")
+    str | None, typer.Argument(metavar="CALL", help="The call's id, unless only one waits.")
 ]
 
 
 def fork(
     ctx: typer.Context,
     id: SessionId,
-    new_id: Annotated[str | None, typer.Argument(metavar="[NEW]", help="The fork's id.")] = None,
+    new_id: Annotated[str | None, typer.Argument(metavar="NEW", help="The fork's id.")] = None,
     at_entry: Annotated[
         str | None, typer.Option("--at", metavar="ENTRY", help="End with this message.")
     ] = None,

@@ -18,6 +18,7 @@ from perdure.cli.options import (
     Since,
     json_value,
     rows_wanted,
+    status_option,
 )
 from perdure.cli.output import advice, tables, transcript, units
 from perdure.cli.output.files import destination
@@ -38,7 +39,7 @@ Last = Annotated[
 
 def list_sessions(
     ctx: typer.Context,
-    status: Annotated[Status | None, typer.Option(help="Only those with this status.")] = None,
+    status: Annotated[Status | None, status_option(Status)] = None,
     prefix: Prefix = "",
     metadata: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only those with this metadata.")
@@ -68,7 +69,7 @@ def list_sessions(
         at(ctx).found_none("No sessions were found.")
     else:
         tables.table(
-            (ID, STATUS, UPDATED, number("MSGS"), TOKENS, COST, Column("TITLE", least=10)),
+            (ID, STATUS, UPDATED, number("MSGS"), TOKENS, COST, Column("TITLE", least=14)),
             (
                 (s.id, s.status, s.updated, s.messages, s.tokens, s.cost, " ".join(title.split()))
                 for s in found
@@ -254,6 +255,8 @@ def export(
     """
     from perdure.formats import export_session
 
+    if format == "html" and branch_only:
+        raise typer.BadParameter("--branch-only is not for html.", ctx)
     session, notes = at(ctx).session(id, lane), []
     with destination(output, at(ctx).store.log.location) as out, progress("Exporting") as report:
         if format == "html":

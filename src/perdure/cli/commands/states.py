@@ -62,7 +62,7 @@ def list_states(
 def show(
     ctx: typer.Context,
     name: StateName,
-    path: Annotated[str, typer.Argument(metavar="[PATH]", help="A part, such as jobs/j1.")] = "",
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A part, such as jobs/j1.")] = "",
     version: Version = None,
     as_json: AsJson = False,
 ) -> None:

@@ -32,7 +32,7 @@ def _show(stream: "StreamReport", *, remedies: bool) -> None:
 
 def check(
     ctx: typer.Context,
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help=_ID_HELP)] = None,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help=_ID_HELP)] = None,
     kind: Kind = None,
     as_json: AsJson = False,
 ) -> None:

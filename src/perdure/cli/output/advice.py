@@ -5,7 +5,7 @@ from functools import partial
 
 from perdure.cli.modules import suggested
 from perdure.cli.output import units
-from perdure.cli.output.tables import cut, wrapped
+from perdure.cli.output.tables import cut, with_facts, wrapped
 from perdure.cli.output.terminal import json_text, paint, say
 from perdure.cli.place import Place
 from perdure.store.attention import Item
@@ -23,14 +23,18 @@ _TITLES = {
 
 def show(place: Place, item: Item) -> None:
     lane = "" if item.lane == "main" else f"lane {item.lane}"
-    facts = filter(None, (lane, units.ago(item.updated), units.spent(item.tokens, item.cost)))
-    title, about = paint(*_TITLES[item.reason]), paint(item.id, "bold")
-    say(f"{title}  {item.kind} {about}  {paint(' · '.join(facts), 'dim')}")
+    title, style = _TITLES[item.reason]
+    facts = lane, units.ago(item.updated), units.spent(item.tokens, item.cost)
+    say(with_facts(f"{paint(title, style)}  {item.kind} {paint(item.id, 'bold')}", facts))
     say(*(f"  {line}" for line in wrapped(cut(item.what, 1000), 2)))
     if item.arguments:  # whole, since this is what a person approves
         say(*(f"  {paint(line, 'magenta')}" for line in wrapped(json_text(item.arguments), 2)))
     if item.key:
         say(f"  {paint(f'Its idempotency key is {item.key}.', 'dim')}")
+    show_commands(place, item)
+
+
+def show_commands(place: Place, item: Item) -> None:
     for _, when, command in commands(place, item):
         if when:
             say(f"    {paint(f'# {when}', 'dim')}")

@@ -1,5 +1,6 @@
 """Tables that fit the terminal. In a pipe they are whole values between tabs, with no heading."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from shutil import get_terminal_size
@@ -108,7 +109,12 @@ def mention_more(found: Sequence[Any], limit: int | None) -> None:
 
 
 def heading(title: str, status: str, *facts: str | None) -> str:
-    rest = paint(" · ".join(filter(None, facts)), "dim")
-    return (
-        f"{paint(title, 'bold')}  {paint(status, STATUS_STYLES.get(status, ''))}  {rest}".rstrip()
-    )
+    styled = paint(status, STATUS_STYLES.get(status, ""))
+    return with_facts(f"{paint(title, 'bold')}  {styled}", facts)
+
+
+def with_facts(line: str, facts: Iterable[str | None]) -> str:
+    """They go below the line if they do not fit beside it."""
+    text = " · ".join(filter(None, facts))
+    fits = cells(re.sub(r"\x1b\[[\d;]+m", "", f"{line}  {text}")) <= width()
+    return line + ("" if fits else "\n") + "  " + paint(text, "dim") if text else line

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import Any, TextIO
 
@@ -64,7 +64,8 @@ def say(*lines: str) -> None:
 
 
 def _aside(text: str) -> None:
-    sys.stdout.flush()
+    with suppress(OSError):  # this may be the message that says so
+        sys.stdout.flush()
     print(text, file=sys.stderr, flush=True)
 
 
