@@ -43,6 +43,11 @@ def pgbouncer(postgres):
     yield from _running(PgBouncer(postgres))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(params=["files", "postgres"])
 def location(request, tmp_path):
     """Where an empty store can be opened, once for each back end."""
