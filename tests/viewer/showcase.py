@@ -1,12 +1,15 @@
 """A believable store, made by real agents and workflows, some of them really killed."""
 
 import time
+from base64 import b64decode
 from contextlib import suppress
 
 import perdure
 from perdure import Message
 from perdure.testing import call, say, script
 from tests.support.agents import die, killed
+
+DOT = perdure.image(b64decode("R0lGODlhAQABAIAAAP8AAP///ywAAAAAAQABAAACAkQBADs="), "image/gif")
 
 ANSWER = """\
 Order **7714** arrived on 28 December, and the carrier logged damage to the box.
@@ -28,7 +31,8 @@ def reply(*parts, tokens):
     stop = "toolUse" if blocks[-1]["type"] == "toolCall" else "stop"
     usage = {"input": tokens - 90, "output": 90, "totalTokens": tokens}
     usage["cost"] = {"total": tokens * 4.1e-6}
-    return Message({"role": "assistant", "content": blocks, "stopReason": stop, "usage": usage})
+    fields = {"stopReason": stop, "usage": usage, "provider": "test", "model": "support-model"}
+    return Message({"role": "assistant", "content": blocks, **fields})
 
 
 def thinking(text):

@@ -9,7 +9,15 @@ from perdure.viewer.links import Fields
 
 def perform(store: Store, target: Fields, text: str) -> None:
     text = text.replace("\r\n", "\n")  # as a form sends every newline
-    (_on_session if target["kind"] == "session" else _on_run)(store, target, text)
+    match target["kind"], target["do"]:
+        case "session", _:
+            _on_session(store, target, text)
+        case "run", _:
+            _on_run(store, target, text)
+        case "state", "accept":
+            store.state(target["id"]).accept_losses()
+        case other:
+            raise InvalidValueError(f"There is no action {other!r:.160}.")
 
 
 def _on_session(store: Store, target: Fields, text: str) -> None:

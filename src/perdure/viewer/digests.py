@@ -17,10 +17,10 @@ class Digest:
     @contextmanager
     def of(cls, journal: Journal[Any]) -> Iterator[tuple[Self, View[Any]]]:
         """The digest as of the view that comes with it, for this thread alone."""
-        slot = _slot(cls, journal)
+        slot = _slot(cls.__name__, journal)
         with slot.mutex:
             view = journal.read()
-            generation = view.position and view.position.generation
+            generation = view.position.generation if view.position else None
             if slot.digest is None or slot.generation != generation or slot.seq > view.seq:
                 slot.digest, slot.generation, slot.seq = cls(), generation, 0
             for record in view.records(slot.seq + 1):
@@ -38,5 +38,5 @@ class _Slot:
 
 
 @lru_cache(8)
-def _slot(kind: type, journal: Journal[Any]) -> _Slot:
+def _slot(digest: str, journal: Journal[Any]) -> _Slot:
     return _Slot()

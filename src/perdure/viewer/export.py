@@ -54,6 +54,7 @@ def _document(session: Session, branch_only: bool) -> Iterator[bytes]:
     return chunks(
         "export.html",
         id=session.id,
+        title=None if branch_only else view.fold.title,  # it may quote another branch
         header=view.header,
         fold=view.fold,
         turns=((entry["parentId"], turn_of(entry)) for entry in entries),

@@ -21,6 +21,8 @@ def _time(ms: int | None) -> Markup:
 
 
 def _command(location: str, words: str, id: str) -> str:
+    if not id.isprintable():  # it could not be copied from a page; `status` knows how to spell it
+        return shlex.join(["perdure", "--store", location, "status"])
     guard = ["--"] if id.startswith("-") else []
     return shlex.join(["perdure", "--store", location, *words.split(), *guard, id])
 

@@ -11,6 +11,7 @@ from markdown_it.token import Token
 from markupsafe import Markup, escape
 
 MARKDOWN_CHARS = 20_000  # longer text is shown as it is, since hostile Markdown parses slowly
+NESTING = 20  # so is text that nests this deep, since the parser drops what lies below
 
 # Controls, what turns the direction of the text around it, and lone surrogates.
 _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,9 +23,10 @@ def visible(html: str) -> bytes:
 
 
 def markdown(text: str) -> Markup:
-    if len(text) > MARKDOWN_CHARS:
+    tokens = _parser.parse(text) if len(text) <= MARKDOWN_CHARS else []
+    if not tokens or max(token.level for token in tokens) >= NESTING - 1:
         return Markup('<p class="verbatim">%s</p>') % text
-    return Markup(_parser.render(text))
+    return Markup(_parser.renderer.render(tokens, _parser.options, {}))
 
 
 def _link_close(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
@@ -50,7 +52,7 @@ def _cell(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
 
 
 # Raw HTML stays text. So do link definitions, which would vanish though a model reads them.
-_parser = MarkdownIt("commonmark", {"html": False, "breaks": True})
+_parser = MarkdownIt("commonmark", {"html": False, "breaks": True, "maxNesting": NESTING})
 _parser.enable(["table", "strikethrough"]).disable(["reference", "autolink"])
 _parser.add_render_rule("link_open", lambda *_: '<span class="link">')
 _parser.add_render_rule("link_close", _link_close)

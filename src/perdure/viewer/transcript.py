@@ -9,6 +9,7 @@ from perdure.session.readable import Readable, readable
 from perdure.session.totals import Usage
 
 _PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # SVG can hold a script
+_ENDINGS = {"aborted": "aborted", "error": "failed", "length": "cut off", "deferred": "deferred"}
 _BASE64 = re.compile("[A-Za-z0-9+/]+={0,2}")
 
 
@@ -35,12 +36,15 @@ class Turn(NamedTuple):
     shown: Readable
     pieces: list[Piece]
     usage: Usage | None
+    ending: str | None  # why a reply is not whole
     run_id: str | None  # of the workflow run that it tells of
 
 
 def turn_of(item: JsonObject, entry_id: str | None = None) -> Turn:
     """Of an entry, or of a message that the entry with this id gave to the context."""
-    entry = item if entry_id is None else {"type": "message", "id": entry_id, "message": item}
+    entry: JsonObject = item
+    if entry_id is not None:
+        entry = {"type": "message", "id": entry_id, "message": item}
     shown, pieces, images = readable(entry), [], enumerate(pictures_in(entry))
     for kind, text, name in shown.parts:
         if kind == "image":
@@ -51,8 +55,16 @@ def turn_of(item: JsonObject, entry_id: str | None = None) -> Turn:
             value = decode(text.encode(errors="backslashreplace")) if is_json else text
             pieces.append(Piece(kind, name, value))
     at = item.get("timestamp")
+    stop = entry["message"].get("stopReason") if entry["type"] == "message" else None
+    ending = _ENDINGS.get(str(stop))
     return Turn(
-        entry["id"], at if type(at) is int else None, shown, pieces, _usage(entry), _run_id(entry)
+        entry["id"],
+        at if type(at) is int else None,
+        shown,
+        pieces,
+        _usage(entry),
+        ending,
+        _run_id(entry),
     )
 
 

@@ -38,7 +38,6 @@ class Stretch(NamedTuple):
 class Row(NamedTuple):
     depth: int
     first: str
-    leaf: str  # the end of the branch that goes straight on from here
     title: str
     text: str
     entries: int
@@ -106,9 +105,7 @@ class Outline(Spending):
             text = view.fold.labels.get(first) or shown.text[:120] or shown.detail
             here = [n for n, at in lanes if at.strand is strand and start <= at.offset < stop]
             is_shown = path.get(strand, -1) >= start
-            rows.append(
-                Row(depth, first, strand.ids[-1], shown.title, text, stop - start, here, is_shown)
-            )
+            rows.append(Row(depth, first, shown.title, text, stop - start, here, is_shown))
         return rows
 
     def _path(self, leaf: str | None) -> dict[Strand, int]:

@@ -1,5 +1,6 @@
 """Each page is a function from a store and a query to a template and what it shows."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from starlette.responses import Response
@@ -10,6 +11,11 @@ from perdure.viewer.text import json_text, visible
 Page: TypeAlias = tuple[str, dict[str, Any]]
 
 ROWS = 50
+
+
+def paged(rows: Sequence[Any], skip: int) -> dict[str, Any]:
+    """`rows` goes at least one beyond this page, if there are more."""
+    return {"rows": rows[skip : skip + ROWS], "total": len(rows), "skip": skip, "size": ROWS}
 
 
 def raw(value: Json) -> Response:

@@ -4,18 +4,14 @@ from perdure.errors import PerdureError
 from perdure.store import Store
 from perdure.store.search import search as find
 from perdure.viewer.links import Fields
-from perdure.viewer.pages import ROWS, Page
+from perdure.viewer.pages import ROWS, Page, paged
 
 RECENT = 5
 
 
 def home(store: Store, query: Fields) -> Page:
-    items, skip = store.attention(), query.number("skip")
     return "home.html", {
-        "items": items[skip : skip + ROWS],
-        "total": len(items),
-        "skip": skip,
-        "size": ROWS,
+        **paged(store.attention(), query.number("skip")),
         "sessions": store.sessions(limit=RECENT),
         "runs": store.runs(limit=RECENT),
     }
@@ -31,10 +27,7 @@ def search(store: Store, query: Fields) -> Page:
     by_id = text and not skip
     return "search.html", {
         "text": text,
-        "hits": hits[skip : skip + ROWS],
-        "total": len(hits),
-        "skip": skip,
-        "size": ROWS,
+        **paged(hits, skip),
         "damage": damage[:RECENT],
         "sessions": store.sessions(prefix=text, limit=RECENT) if by_id else [],
         "runs": store.runs(prefix=text, limit=RECENT) if by_id else [],

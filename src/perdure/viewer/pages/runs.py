@@ -1,16 +1,21 @@
 """Pages about runs. A timeline reads only the records that it shows."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 from starlette.responses import Response
 
 from perdure.errors import NotFoundError
+from perdure.log import View
 from perdure.store import Store
-from perdure.store.attention import Item
+from perdure.store.attention import Item, of_run
 from perdure.viewer.chart import Spending
 from perdure.viewer.links import Fields
-from perdure.viewer.pages import ROWS, Page, raw
+from perdure.viewer.pages import ROWS, Page, paged, raw, sessions
 from perdure.viewer.timeline import rows_of
-from perdure.workflows.control.trace import RunInfo, need_text
-from perdure.workflows.fold import FINISHED, STATUSES
+from perdure.workflows.control.trace import need_text
+from perdure.workflows.fold import FINISHED, STATUSES, RunFold
+from perdure.workflows.sessions import session_of
 
 RECORDS = 200
 
@@ -18,15 +23,8 @@ RECORDS = 200
 def listing(store: Store, query: Fields) -> Page:
     status, skip = query.get("status"), query.number("skip")
     found = store.runs(status=status, limit=skip + ROWS + 1)
-    return "listing.html", {
-        "section": "runs",
-        "rows": found[skip : skip + ROWS],
-        "total": len(found),
-        "skip": skip,
-        "size": ROWS,
-        "status": status,
-        "statuses": STATUSES,
-    }
+    about = {"section": "runs", "status": status, "statuses": STATUSES}
+    return "listing.html", about | paged(found, skip)
 
 
 def timeline(store: Store, query: Fields) -> Page:
@@ -42,7 +40,7 @@ def timeline(store: Store, query: Fields) -> Page:
         "run": info,
         "is_open": info.status not in FINISHED,
         "needs": list(map(need_text, info.needs[:5])),
-        "items": [] if info.status in ("running", "completed", "aborted") else _about(store, info),
+        "items": list(islice(_attention(store, view), ROWS)),
         "rows": rows,
         "found": found,
         "began": began,
@@ -52,10 +50,12 @@ def timeline(store: Store, query: Fields) -> Page:
     }
 
 
-def _about(store: Store, run: RunInfo) -> list[Item]:
+def _attention(store: Store, view: View[RunFold]) -> Iterator[Item]:
     """Its own items, and those of the agents that it waits for."""
-    wanted = {("run", run.id), *(("session", need.get("session")) for need in run.needs)}
-    return [item for item in store.attention() if (item.kind, item.id) in wanted]
+    yield from of_run(store, view.fold.summary(view.header))
+    for need in view.fold.needs:
+        if need["kind"] == "approval":
+            yield from sessions.attention(store, session_of(store.log, need))
 
 
 def spending(store: Store, query: Fields) -> Page:

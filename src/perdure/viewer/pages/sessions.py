@@ -1,5 +1,6 @@
 """Pages about sessions. A transcript's first page reads only the end of the log."""
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -12,9 +13,10 @@ from perdure.session.branch import SessionView, entry_of, find_entry, find_lane,
 from perdure.session.fold import Lane
 from perdure.session.handle import Session
 from perdure.store import Store
+from perdure.store.attention import Item, of_session
 from perdure.store.sessions import STATUSES
 from perdure.viewer.links import Fields
-from perdure.viewer.pages import ROWS, Page, raw
+from perdure.viewer.pages import ROWS, Page, paged, raw
 from perdure.viewer.transcript import pictures_in, turn_of
 from perdure.viewer.tree import Outline
 
@@ -22,15 +24,8 @@ from perdure.viewer.tree import Outline
 def listing(store: Store, query: Fields) -> Page:
     status, skip = query.get("status"), query.number("skip")
     found = store.sessions(status=status, limit=skip + ROWS + 1)
-    return "listing.html", {
-        "section": "sessions",
-        "rows": found[skip : skip + ROWS],
-        "total": len(found),
-        "skip": skip,
-        "size": ROWS,
-        "status": status,
-        "statuses": STATUSES,
-    }
+    about = {"section": "sessions", "status": status, "statuses": STATUSES}
+    return "listing.html", about | paged(found, skip)
 
 
 def transcript(store: Store, query: Fields) -> Page:
@@ -47,7 +42,7 @@ def transcript(store: Store, query: Fields) -> Page:
         "status": status,
         "flight": flight,
         "queued": session.queued(),
-        "items": _attention(store, session) if status not in ("idle", "running") else [],
+        "items": list(attention(store, session)),
         "is_context": is_context,
         "leaf": None,
         "found": query.get("at"),
@@ -55,9 +50,12 @@ def transcript(store: Store, query: Fields) -> Page:
     }
 
 
-def _attention(store: Store, session: Session) -> list[Any]:
-    ids = {session.id, *(call.session_id for call in session.pending())}
-    return [item for item in store.attention() if item.kind == "session" and item.id in ids]
+def attention(store: Store, session: Session) -> Iterator[Item]:
+    """Its own items, and those of the sub-agents that it waits for."""
+    for id in dict.fromkeys([session.id, *(call.session_id for call in session.pending())]):
+        view = store.session(id).journal.read()
+        if view.position:
+            yield from of_session(store, view.fold.summary(view.header))
 
 
 def _history(session: Session, view: SessionView, lane: Lane, query: Fields) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from perdure.errors import NotFoundError
 from perdure.plain import decode
 from perdure.store import Store
 from perdure.viewer.links import Fields
-from perdure.viewer.pages import ROWS, Page
+from perdure.viewer.pages import ROWS, Page, paged
 
 VERSIONS = 20
 
@@ -24,15 +24,8 @@ class Child(NamedTuple):
 def listing(store: Store, query: Fields) -> Page:
     skip = query.number("skip")
     found = store.states(limit=skip + ROWS + 1)
-    return "listing.html", {
-        "section": "states",
-        "rows": found[skip : skip + ROWS],
-        "total": len(found),
-        "skip": skip,
-        "size": ROWS,
-        "status": None,
-        "statuses": (),
-    }
+    about = {"section": "states", "status": None, "statuses": ()}
+    return "listing.html", about | paged(found, skip)
 
 
 def document(store: Store, query: Fields) -> Page:

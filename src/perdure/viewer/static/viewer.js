@@ -87,7 +87,7 @@ document.addEventListener("keydown", (event) => {
     move(keys === "j" ? 1 : -1);
   } else if (keys === "Enter" && target.matches("article")) {
     for (const fold of target.querySelectorAll(".fold")) fold.open = !fold.open;
-    target.querySelector("header a")?.click();
+    if (target.matches(".need")) target.querySelector("header a")?.click();
   } else {
     one(`[data-key="${CSS.escape(keys)}"]`)?.click();
   }
