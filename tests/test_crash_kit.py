@@ -38,7 +38,7 @@ def test_a_sound_workflow_passes_and_blocks_only_around_its_default_step(crash_t
 
     blocked = crash_test(running(mailer), lambda store: ledger.lines == ["a"] or 1 / 0).blocked
     assert len(blocked) == 3
-    assert "inside send(text='a')" in blocked[1][0]
+    assert "inside send('a')" in blocked[1][0]
 
 
 def test_a_replay_that_diverges_is_found():

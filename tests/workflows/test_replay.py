@@ -253,3 +253,59 @@ def test_the_fold_does_not_grow_with_the_steps(store):
         return len(store.get_run(f"r{count}").journal.read().fold.dump())
 
     assert size(500) < size(5) + 10
+
+
+def test_divergence_writes_nothing(store, world, act):
+    world.crash(named(lambda: [act("a"), act("b"), world.die()]))
+    stream = store.get_run("r").journal.stream
+    before = list(stream.raw_lines())
+    for changed in (lambda: act("b"), lambda: act("a"), lambda: [act("a"), act("c")]):
+        with pytest.raises(DivergedError):
+            store.run(named(changed), id="r")
+    with pytest.raises(DivergedError, match="raised ZeroDivisionError"):
+        store.run(named(lambda: 1 / 0), id="r")
+    assert list(stream.raw_lines()) == before
+
+
+@pytest.mark.parametrize("recorded", ["a", "ab"])
+def test_the_codes_own_divergence_is_passed_on_and_ends_nothing(store, world, act, recorded):
+    def lost():
+        act("a")
+        raise DivergedError("that version has been pruned")
+
+    world.crash(flow := named(lambda: [[act(what) for what in recorded], world.die()]))
+    with pytest.raises(DivergedError, match="pruned"):
+        store.run(named(lost), id="r")
+    assert store.run(flow, id="r") == [list(recorded), None]
+
+
+def test_a_death_after_the_last_recorded_step_is_counted(store, world, act):
+    flow = named(lambda: [act("a"), perdure.note("next"), act("b"), world.die()])
+    for _ in range(3):
+        world.crash(flow)
+    with pytest.raises(perdure.RunFailedError, match="died 3 times"):
+        store.run(flow, id="r")
+
+
+def test_an_exception_class_inside_the_workflow_is_caught_in_each_replay(store):
+    kept = []
+
+    @named
+    def flow():
+        class Declined(Exception):
+            pass
+
+        def pay():
+            raise Declined
+
+        kept.append(Declined)
+        try:
+            perdure.call_step("pay", None, pay)
+        except Declined:
+            if len(kept) == 1:
+                raise KeyboardInterrupt from None
+            return "declined"
+
+    with pytest.raises(KeyboardInterrupt):
+        store.run(flow, id="r")
+    assert store.run(flow, id="r") == "declined"

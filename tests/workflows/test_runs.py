@@ -230,3 +230,35 @@ def test_one_damaged_run_stops_no_other(location):
     store.worker(echo).run(until_idle=True)
     assert {run.id: run.status for run in store.runs()} == {"bad": "damaged", "good": "completed"}
     assert store.prune(keep=0) == ["good"]
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_trouble_with_storage_is_not_a_death(store, world, monkeypatch, failures):
+    def fail(*_):
+        left.pop()
+        if not left:
+            monkeypatch.undo()
+        raise perdure.StorageError("The disk is full.")
+
+    @step(replay="safe")
+    def work():
+        world.die()
+        if left:
+            monkeypatch.setattr(store.get_run("r").journal.stream, "append", fail)
+        return "done"
+
+    flow, left = workflow(name="flow")(lambda: work()), [None] * failures
+    world.crash(flow)
+    world.crash(flow)
+    with pytest.raises(perdure.StorageError):
+        store.run(flow, id="r")
+    assert store.run(flow, id="r") == "done"
+
+
+def test_the_cap_can_be_given_to_open(location):
+    with perdure.open(location, keep_runs=1) as store:
+        for id in "ab":
+            store.run(workflow(name="flow")(lambda: 1), id=id)
+        assert len(store.runs()) == 1
+    with pytest.raises(perdure.InvalidValueError, match="keep_runs"):
+        perdure.open(location, keep_runs=-1)

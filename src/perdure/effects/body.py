@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from perdure.plain import Json
 from perdure.waiting import Work
@@ -17,6 +17,9 @@ class Body(Protocol):
 
     def run_agent(self, agent: Any, session: Any, prompt: Any, **options: Any) -> Work[Any]:
         """Run an agent as a step, in a linked session of its own if `session` is None."""
+
+    def stop(self, error: Exception) -> NoReturn:
+        """Leave the run resumable and raise `error` to its caller, past any `except` in it."""
 
 
 # Set in a workflow's own body, and None inside its steps and tools.

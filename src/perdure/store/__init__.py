@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 class Store(Sessions, Runs, States):
     """Sessions, runs and shared state on one log. Safe to share between threads."""
 
-    def __init__(self, log: Log) -> None:
-        self.log = log
+    def __init__(self, log: Log, keep_runs: int | None = None) -> None:
+        self.log, self.keep_runs = log, keep_runs
 
     def attention(self) -> "list[Item]":
         """All that waits for a person, the most urgent first, each with what would settle it."""
@@ -57,7 +57,7 @@ class Store(Sessions, Runs, States):
         return f"Store({self.log.location!r})"
 
 
-def open(location: str | os.PathLike[str] | None = None) -> Store:
+def open(location: str | os.PathLike[str] | None = None, *, keep_runs: int | None = None) -> Store:
     """Open a folder or a `postgresql://` URL: by default $PERDURE_STORE, else `./.perdure`.
 
     The store is created by its first write.
@@ -65,11 +65,11 @@ def open(location: str | os.PathLike[str] | None = None) -> Store:
     location = os.fspath(location or os.environ.get("PERDURE_STORE") or ".perdure")
     scheme, is_url, _ = location.partition("://")
     if not is_url:
-        return Store(FileLog(location))
+        return Store(FileLog(location), keep_runs)
     if scheme not in ("postgresql", "postgres"):
         raise InvalidValueError(
             f"A store is a folder or a postgresql:// URL, not a {scheme[:40]}:// URL."
         )
     from perdure.log.postgres import PostgresLog
 
-    return Store(PostgresLog(location))
+    return Store(PostgresLog(location), keep_runs)

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import timedelta
 from itertools import islice
 from typing import Any, TypeVar, overload
 
-from perdure.errors import ConflictError, InvalidValueError, NotFoundError
+from perdure.errors import ConflictError, InvalidValueError, NotFoundError, StorageError
 from perdure.ids import checked_id, new_id
 from perdure.log import Log, Query
 from perdure.plain import JsonObject
@@ -20,7 +21,7 @@ from perdure.workflows.control.run import Run
 from perdure.workflows.control.trace import RunSummary, summarise
 from perdure.workflows.control.worker import Worker
 from perdure.workflows.definitions import Workflow, find_declared, workflow_of
-from perdure.workflows.fold import RUNS, STATUSES
+from perdure.workflows.fold import FINISHED, RUNS, STATUSES
 from perdure.workflows.replay.branch import current_branch
 
 T = TypeVar("T")
@@ -28,7 +29,16 @@ T = TypeVar("T")
 
 class Runs:
     log: Log
-    keep_runs: int | None = None  # if set, older finished runs are pruned as runs finish
+    _keep_runs: int | None = None
+
+    @property
+    def keep_runs(self) -> int | None:
+        """If it is set, older finished runs are pruned as runs finish."""
+        return self._keep_runs
+
+    @keep_runs.setter
+    def keep_runs(self, count: int | None) -> None:
+        self._keep_runs = retention.checked_count(count, "keep_runs")
 
     @overload
     def run(self, workflow: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
@@ -60,7 +70,8 @@ class Runs:
     ) -> Work[Any]:
         input, links = workflow.signature.dump(args, kwargs), _links(session)
         journal = self.log.journal(RUNS, _id_for(id, budget))
-        if id is not None and (view := journal.read()).position:
+        may_exist = id is not None and (journal.view.position or journal.stream.stamp())
+        if may_exist and (view := journal.read()).position:
             launch.check_same(view, workflow, input)
             if view.fold.passive:
                 raise ConflictError(
@@ -68,7 +79,7 @@ class Runs:
                     "and another id for a new run."
                 )
             launch.set_budget(journal, budget)
-            if journal.view.fold.status in ("completed", "failed", "aborted"):
+            if journal.view.fold.status in FINISHED:
                 return launch.outcome(journal, workflow)
         try:
             with (yield from launch.take_lease(journal)) as lease:
@@ -120,10 +131,13 @@ class Runs:
                 f"Run {id!r} needs the workflow {header.get('workflow')!r}, which this process "
                 f"does not have. Import the module that defines it ({header.get('module')})."
             )
-        with (yield from launch.take_lease(root)) as lease:
-            decisions.retry(journal, budget)
-            root.read()
-            return (yield from launch.drive(root, workflow, lease, False))
+        try:
+            with (yield from launch.take_lease(root)) as lease:
+                decisions.retry(journal, budget)
+                root.read()
+                return (yield from launch.drive(root, workflow, lease, False))
+        finally:
+            self._cap()
 
     def get_run(self, id: str) -> Run[Any]:
         launch.existing(self.log.journal(RUNS, id))
@@ -175,7 +189,8 @@ class Runs:
 
     def _cap(self) -> None:
         if self.keep_runs is not None:
-            self.prune(keep=self.keep_runs)
+            with suppress(StorageError):  # it must not take the place of a run's outcome
+                self.prune(keep=self.keep_runs)
 
     asubmit = twin(submit)
     aget_run = twin(get_run)

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from contextvars import Context, ContextVar
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
@@ -51,18 +52,26 @@ storage = Pool("perdure-storage", 8)
 # Users' functions may wait for each other, so a limit could deadlock them.
 calls = Pool("perdure-call", float("inf"))
 
-_loops: dict[int, "AbstractEventLoop"] = {}
+_loops: dict[tuple[int, int], "AbstractEventLoop"] = {}
+_depth: ContextVar[int] = ContextVar("perdure_loop_depth", default=0)
 
 
-def background_loop() -> "AbstractEventLoop":
+def loop_for(context: Context) -> "AbstractEventLoop":
+    """A loop for code that may block it: what that code calls in turn gets the next one."""
+    depth = context.get(_depth, 0) + 1
+    context.run(_depth.set, depth)
+    return background_loop(depth)
+
+
+def background_loop(depth: int = 0) -> "AbstractEventLoop":
     """Where `async def` functions run for sync callers. One loop keeps HTTP connections alive."""
     import asyncio
 
-    pid = os.getpid()
-    if pid not in _loops:
+    key = os.getpid(), depth
+    if key not in _loops:
         loop = asyncio.new_event_loop()
-        if _loops.setdefault(pid, loop) is loop:
+        if _loops.setdefault(key, loop) is loop:
             threading.Thread(target=loop.run_forever, name="perdure-loop", daemon=True).start()
         else:
             loop.close()
-    return _loops[pid]
+    return _loops[key]

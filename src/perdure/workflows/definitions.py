@@ -13,9 +13,10 @@ from perdure.plain import JsonObject
 from perdure.waiting import Work, block, is_async
 from perdure.workflows.budget import Budget, Spent
 from perdure.workflows.calls.children import run_child
-from perdure.workflows.calls.steps import UNTYPED, Options, run_step
+from perdure.workflows.calls.steps import UNTYPED, Options, run_step, starts_at_once
 from perdure.workflows.replay.branch import Branch, current_branch
 from perdure.workflows.replay.call import Call
+from perdure.workflows.replay.strays import refuse_stray
 from perdure.workflows.schedules import Schedule
 
 P = ParamSpec("P")
@@ -63,19 +64,27 @@ def _name_of(fn: Callable[..., Any], name: str | None) -> str:
     return checked_id(getattr(fn, "__name__", None) if name is None else name, "name")
 
 
-def _wrapped(fn: Callable[..., Any], name: str, begin: Begin) -> Any:
+def _branch_for(name: str) -> Branch | None:
+    branch = current_branch()
+    if branch is None:
+        refuse_stray(name)
+    return branch
+
+
+def _wrapped(fn: Callable[..., Any], name: str, begin: Begin, options: Options | None) -> Any:
     @wraps(fn)
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        branch = current_branch()
+        branch = _branch_for(name)
         return fn(*args, **kwargs) if branch is None else block(begin(branch, args, kwargs)[1])
 
     @wraps(fn)
     async def awaitable(*args: Any, **kwargs: Any) -> Any:
-        branch = current_branch()
+        branch = _branch_for(name)
         if branch is None:
             return await fn(*args, **kwargs)
         call, work = begin(branch, args, kwargs)
-        return await call.awaited(work)
+        at_once = options is not None and starts_at_once(call, options)
+        return await call.awaited(work, starts_at_once=at_once)
 
     if name != getattr(fn, "__name__", None):
         awaitable.__qualname__ = name  # a task is recorded under the name of its coroutine
@@ -125,7 +134,7 @@ def step(
             bound = partial(fn, *args, **kwargs)
             return call, run_step(call, settings, bound, awaits, signature.returns)
 
-        return _wrapped(fn, title, begin)
+        return _wrapped(fn, title, begin, settings)
 
     return decorate if fn is None else decorate(fn)
 
@@ -147,14 +156,14 @@ def call_step(
 
     `input` is what a replay checks, and `returns` the type of the result.
     """
-    branch = current_branch()
+    branch = _branch_for(name)
     return fn() if branch is None else block(_dynamic(branch, name, input, fn, returns, options)[1])
 
 
 async def acall_step(
     name: str, input: Any, fn: Callable[[], Awaitable[T]], /, *, returns: Any = Any, **options: Any
 ) -> T:
-    branch = current_branch()
+    branch = _branch_for(name)
     if branch is None:
         return await fn()
     call, work = _dynamic(branch, name, input, fn, returns, options)
@@ -213,6 +222,6 @@ def _as_child(definition: Workflow, budget: Budget | None) -> Any:
         call = Call(branch, "child", definition.name, definition.signature.dump(args, kwargs))
         return call, run_child(call, definition, budget)
 
-    wrapper = _wrapped(definition.signature.fn, definition.name, begin)
+    wrapper = _wrapped(definition.signature.fn, definition.name, begin, None)
     wrapper.__workflow__ = definition
     return wrapper

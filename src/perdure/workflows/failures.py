@@ -32,8 +32,8 @@ def _text(error: BaseException) -> str | None:
 
 def describe(error: Exception) -> JsonObject:
     kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception)]
-    kinds = [kind for kind in kinds if "_stands_in" not in vars(kind) or _is_missing(kind)]
-    _classes.update({_name(kind): kind for kind in kinds if "_stands_in" not in vars(kind)})
+    kinds = [kind for kind in kinds if _is_real(kind) or _is_missing(kind)]
+    _classes.update({_name(kind): kind for kind in kinds if _is_real(kind)})
     message = _text(error) or ""
     failure: JsonObject = {
         "type": _name(kinds[0]),
@@ -48,6 +48,10 @@ def describe(error: Exception) -> JsonObject:
         with suppress(InvalidValueError):
             failure["args"] = checked(error.args)
     return failure
+
+
+def _is_real(kind: type) -> bool:
+    return "_stands_in" not in vars(kind)
 
 
 def _is_missing(stand_in: type) -> bool:
@@ -67,10 +71,11 @@ def _fields(error: Exception) -> Iterator[tuple[str, Any]]:
                 yield name, data
 
 
-def rebuild(failure: JsonObject) -> Exception:
+def rebuild(failure: JsonObject, original: BaseException | None = None) -> Exception:
     """An instance of the recorded class, or else of its nearest base that can be made."""
+    at_hand = {_name(kind): kind for kind in reversed(type(original).__mro__) if _is_real(kind)}
     for name in (failure["type"], *failure.get("bases", ())):
-        if kind := _find(name):
+        if kind := at_hand.get(name) or _find(name):
             with suppress(Exception):
                 return _instance(kind, failure)
     return _instance(Exception, failure)
@@ -104,13 +109,14 @@ def _instance(kind: type[Exception], failure: JsonObject) -> Exception:
 
 
 def _find(name: str) -> type[Exception] | None:
-    if found := _classes.get(name):
+    # A class inside a function is made anew by each replay, and the search meets the newest first.
+    if "<locals>" not in name and (found := _classes.get(name)):
         return found
     tail, alike, kinds = name.rpartition(".")[2], None, [Exception]
     while kinds:
         kind = kinds.pop()
         kinds += kind.__subclasses__()
-        if kind.__name__ != tail or "_stands_in" in vars(kind):
+        if kind.__name__ != tail or not _is_real(kind):
             continue
         if _name(kind) == name:
             _classes[name] = kind
@@ -123,6 +129,11 @@ def _find(name: str) -> type[Exception] | None:
 def blame(error: BaseException, places: list[str]) -> None:
     """Note which failed steps `error` stands for, so that a retry of the run knows them."""
     vars(error)[_PLACES] = places
+
+
+def is_recorded(error: BaseException) -> bool:
+    """Whether `error` is the outcome of a step."""
+    return bool(vars(error).get(_PLACES))
 
 
 def blamed(error: BaseException | None) -> list[str]:

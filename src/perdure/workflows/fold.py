@@ -136,7 +136,7 @@ class RunFold(Fold):
         return [{"type": "torn", "at": now}] if is_claimed else []
 
     def summary(self, header: JsonObject) -> Summary:
-        names = ("workflow", "session", "parent")
+        names = ("workflow", "session", "parent", "caller")
         return Summary(
             header["id"],
             self.status,

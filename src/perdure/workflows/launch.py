@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from perdure import plain
+from perdure.effects.current import running
 from perdure.effects.policy import MAX_CRASHES
 from perdure.effects.values import fingerprint
 from perdure.errors import BusyError, ConflictError, NotFoundError, UnknownOutcomeError
@@ -18,6 +19,7 @@ from perdure.workflows import failures
 from perdure.workflows.budget import Budget
 from perdure.workflows.errors import RunFailedError
 from perdure.workflows.fold import DRIVER, FINISHED, RUNS, RunFold
+from perdure.workflows.replay.branch import current_branch
 from perdure.workflows.replay.driver import Driver
 from perdure.workflows.replay.needs import can_go_on
 from perdure.workflows.sessions import tell_session
@@ -51,6 +53,8 @@ def begin(
     """
     header: JsonObject = {"workflow": workflow.name, "module": workflow.signature.fn.__module__}
     header |= {"key": urandom(16).hex(), **links, "input": input}
+    if "parent" not in links and (caller := _caller()):
+        header["caller"] = caller
     status: Record = {"type": "status", "status": "queued", "at": (now := now_ms())}
     status |= {"status": "running", "claim": True} if claimed else {}
     status |= {"passive": True} if "parent" in links else {}
@@ -66,6 +70,13 @@ def begin(
     if journal.view.fold.status not in FINISHED:
         tell_session(journal, "started")
     return is_new
+
+
+def _caller() -> str | None:
+    """The run whose code or step is starting another, and would start it anew if it were pruned."""
+    if branch := current_branch():
+        return branch.driver.id
+    return call.run_id if (call := running.get()) else None
 
 
 def check_same(view: View[RunFold], workflow: "Workflow", input: JsonObject) -> None:

@@ -10,6 +10,7 @@ import msgspec
 from perdure.effects.current import Current
 from perdure.effects.policy import Policy, Unrecovered, effect, may_have_happened, recovered
 from perdure.effects.values import Codec
+from perdure.effects.witness import witnessed
 from perdure.errors import InvalidValueError, StorageError
 from perdure.ids import now_ms
 from perdure.plain import Json
@@ -51,6 +52,18 @@ def run_step(
     if call.is_over and "decided" not in call.last:
         return call.outcome(codec)
     return (yield from _Step(call, options, fn, awaits, codec).finish())
+
+
+def starts_at_once(call: Call, options: Options) -> bool:
+    """Whether the step has nothing to read, write or time before its function is called."""
+    driver, branch = call.driver, call.branch
+    return (
+        (options.policy or driver.workflow.policy).replay == "safe"
+        and options.timeout is None
+        and driver.history.is_new(call.place)
+        and not (branch.unannounced or call.place in (branch.trail or ()))
+        and not (driver.recorder.pending or driver.recorder.claim or driver.is_resting)
+    )
 
 
 def record(branch: Branch, name: str, input: Json, work: Callable[[], Work[Json]]) -> Work[Json]:
@@ -149,7 +162,9 @@ class _Step:
         call, driver, timeout = self.call, self.driver, self.options.timeout
         if call.state == "retrying":
             self.attempt += 1
-        job = effect(self.fn, self._current(), awaits=self.awaits, inline=timeout is None)
+        current = self._current()
+        fn = self.fn if self.nested else witnessed(self.fn, self.policy, current)
+        job = effect(fn, current, awaits=self.awaits, inline=timeout is None)
         job.nested = self.nested
         job.context.run(in_step.set, call)
         try:

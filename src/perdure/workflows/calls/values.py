@@ -77,7 +77,10 @@ def note(message: object, level: str = "info") -> None:
     if branch := current_branch():
         driver, place = branch.driver, f"{branch.next_place}n{branch.notes}"
         branch.notes += 1
-        if driver.stop or branch.needs or branch.recorded(place):
+        if driver.stop or branch.needs:
+            return
+        if branch.recorded(place):
+            driver.claim_if_caught_up()
             return
         record["place"] = place
         if branch.trail is not None:

@@ -46,8 +46,10 @@ def prune(
             for child in children[run.id]:
                 remove(child)
 
+    unfinished = {run.id for run in runs if run.status not in FINISHED}
     for run in reversed(old):
-        if not is_recent_firing(run.id):  # its id is all that keeps it from firing again
+        # Its id is all that keeps its schedule, or a replay of its caller, from starting it again.
+        if not is_recent_firing(run.id) and run.metadata.get("caller") not in unfinished:
             remove(run)
     for run in strays:
         if log.stream(RUNS, run.metadata["parent"]).stamp() is None:

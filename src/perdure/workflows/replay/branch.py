@@ -9,18 +9,22 @@ So a place never depends on the order in which parallel work finishes.
 
 import sys
 from bisect import bisect_left
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from perdure.effects.body import body
 from perdure.effects.current import running
-from perdure.errors import PerdureError
+from perdure.effects.policy import UserJob
+from perdure.errors import DivergedError, PerdureError
 from perdure.log import Record
 from perdure.plain import Json, JsonObject
 from perdure.waiting import Job, Work
+from perdure.workflows import failures
+from perdure.workflows.errors import Halt
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -67,7 +71,7 @@ class Branch:
 
     def job(self, fn: Callable[[], Any], *, awaits: bool, inline: bool = False) -> Job:
         """A job that runs the code of this branch."""
-        job = Job(partial(_awaited if awaits else _called, fn), awaits=awaits, inline=inline)
+        job = UserJob(partial(_awaited if awaits else _called, fn), awaits=awaits, inline=inline)
         job.context.run(body.set, self)
         job.context.run(running.set, None)
         return job
@@ -96,13 +100,29 @@ class Branch:
 
         return run_agent(self, agent, session, prompt, options)
 
+    def stop(self, error: Exception) -> NoReturn:
+        self.driver.halt(error)
+        raise Halt from None
+
 
 def current_branch() -> Branch | None:
     return body.get()  # type: ignore[return-value]
 
 
+@contextmanager
+def _own_divergence() -> Iterator[None]:
+    """What the code itself uses, such as shared state, may find that it cannot be replayed."""
+    try:
+        yield
+    except DivergedError as error:
+        if (branch := current_branch()) is None or failures.is_recorded(error):
+            raise
+        branch.stop(error)
+
+
 def _called(fn: Callable[[], Any]) -> Any:
-    value = fn()
+    with _own_divergence():
+        value = fn()
     return _awaited(lambda: value) if isawaitable(value) else value
 
 
@@ -115,7 +135,8 @@ async def _awaited(fn: Callable[[], Awaitable[Any]]) -> Any:
         loop.set_task_factory(partial(_make_task, factory))
     if (branch := current_branch()) and (task := asyncio.current_task()):
         branch.driver.adopt(task, branch)
-    return await fn()
+    with _own_divergence():
+        return await fn()
 
 
 def _make_task(

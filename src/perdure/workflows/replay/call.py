@@ -10,7 +10,7 @@ from perdure.effects.values.shapes import canonical
 from perdure.errors import DivergedError, InvalidValueError
 from perdure.log import Record
 from perdure.plain import Json
-from perdure.waiting import Work, block, wait
+from perdure.waiting import Work, block, offload, wait
 from perdure.workflows import failures
 from perdure.workflows.errors import Halt
 from perdure.workflows.replay.branch import Branch
@@ -68,6 +68,7 @@ class Call:
             return
         if last["digest"] == self.digest and (last["name"], last["kind"]) == (self.name, self.kind):
             self.last = last
+            self.driver.claim_if_caught_up()
         elif self.driver.history.is_rewound(last):  # such as the clean-up after a failure
             self.last = {"replaces": last["seq"]}
         else:
@@ -131,7 +132,7 @@ class Call:
         if driver.parent and last["seq"] > driver.claimed:
             driver.parent.driver.progressed()
         if last["state"] == "failed":
-            error = failures.rebuild(last["error"])
+            error = failures.rebuild(last["error"], cause)
             failures.blame(error, [self.place])
             raise error from cause
         try:
@@ -139,13 +140,18 @@ class Call:
         except InvalidValueError as error:
             diverge(self.branch, last, f"a result of another type ({str(error)[:-1]})")
 
-    async def awaited(self, work: Work[T]) -> T:
-        """Do this call's `work` for async code."""
+    async def awaited(self, work: Work[T], *, starts_at_once: bool = False) -> T:
+        """Do this call's `work` for async code.
+
+        Work that `starts_at_once` touches no storage before it waits for its one job.
+        """
         import asyncio
 
         driver, history = self.driver, self.driver.history
         try:
-            if history.is_settled(self.place) and not self.branch.unannounced:
+            if starts_at_once:
+                return await _begun_here(work)
+            if history.is_at_hand(self.place) and not self.branch.unannounced:
                 return block(work)  # it only returns what has been read already
             return await wait(self._after_reading(work))
         except Halt:
@@ -156,6 +162,22 @@ class Call:
     def _after_reading(self, work: Work[T]) -> Work[T]:
         self.driver.history.read_ahead(READ_AHEAD)
         return (yield from work)
+
+
+async def _begun_here(work: Work[T]) -> T:
+    """As `wait`, but the first stretch runs on the loop, which saves a trip to a thread."""
+    import asyncio
+
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    (job,) = next(work).jobs
+    job.start(done.set, loop)  # an async job ends on this loop
+    try:
+        await done.wait()
+    except asyncio.CancelledError as cancelled:
+        job.cancel()
+        await offload(work.throw, cancelled)
+        raise
+    return await wait(work)
 
 
 def announce(branch: Branch) -> None:

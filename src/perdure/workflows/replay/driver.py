@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from perdure.effects.policy import MAX_CRASHES
 from perdure.errors import DivergedError, InvalidValueError, PerdureError
@@ -21,6 +22,7 @@ from perdure.workflows.replay.branch import Branch
 from perdure.workflows.replay.call import Call, diverge
 from perdure.workflows.replay.history import History
 from perdure.workflows.replay.recorder import Recorder
+from perdure.workflows.replay.strays import watch_threads
 from perdure.workflows.sessions import tell_session
 
 if TYPE_CHECKING:
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
 
 # A shorter sleep is cheaper to sit out than to park for.
 LINGER_MS = 50
+
+# The claims that this process gave up while storage would not even take a record of that.
+_left: WeakKeyDictionary[Journal[RunFold], int] = WeakKeyDictionary()
 
 
 class Driver:
@@ -57,7 +62,7 @@ class Driver:
         self.holders: dict[Bell, list[JsonObject]] = {}
         self.bells: set[Bell] = set()
         self.unknown: dict[str, JsonObject] = {}
-        self.is_resting = self.is_ending = False
+        self.is_resting = self.is_ending = self.has_left = False
         self.claimed = 0
         self._live_since: int | None = None  # when the replay first met something new
         self._mutex = threading.RLock()
@@ -69,21 +74,54 @@ class Driver:
     def drive(self, *, is_new: bool = False) -> Work[None]:
         """Raises what stopped the run without being its outcome, such as DivergedError."""
         before, self._began = self.fold, now_ms()
-        crashes = 0 if self.parent else before.crashes + (before.status == "running" and not is_new)
+        has_died = before.status == "running" and _left.get(self.journal) != before.status_seq
+        crashes = 0 if self.parent else before.crashes + (has_died and not is_new)
+        code = self._code()
         try:
-            code = self._code()
-            if crashes >= MAX_CRASHES:
-                self._write("blocked", reason="crashes", crashes=crashes)
-                return
-            if not is_new:
-                self._write("running", claim=True, crashes=crashes, after=before.status)
-        except Halt:
-            raise self.recorder.failure or Halt from None
+            with suppress(Halt):
+                if crashes >= MAX_CRASHES:
+                    self._write("blocked", reason="crashes", crashes=crashes)
+                else:
+                    if not is_new:
+                        self._claim(crashes)
+                    yield from self._replay(code, before, crashes)
+        finally:
+            failure = self._leave()
+            self.stop, stop = self.stop or Halt(), self.stop
+            self._cancel_tasks()
+        for error in (failure, stop):
+            if error and not isinstance(error, Halt | RunFailedError):
+                raise error
+
+    def _claim(self, crashes: int) -> None:
+        """A claim counts a crash, and waits for the replay so that wrong code changes nothing.
+
+        A worker's cannot wait, or a replay that kills each worker would never be counted.
+        Nor can one after a torn write, since it brings the record of that gap.
+        """
+        view = self.journal.view
+        claim = {"status": "running", "claim": True, "crashes": crashes, "after": view.fold.status}
+        self.recorder.claim = {"type": "status", **claim}
+        is_worker, is_torn = self.parks and not self.parent, view.position and view.position.torn
+        if is_worker or is_torn or not view.fold.has_history:
+            self._write_claim()
+
+    def claim_if_caught_up(self) -> None:
+        if self.recorder.claim and self.history.is_spent():
+            self._write_claim()
+
+    def _write_claim(self) -> None:
+        self.recorder.write_claim()
+        if self.recorder.failure:
+            raise Halt
+
+    def _replay(self, code: partial[Any], before: RunFold, crashes: int) -> Work[None]:
         view = self.journal.view
         self.history, self.gaps = History(view, self.halt), view.fold.gaps
         self.nonce, self.claimed, self._signals = view.header["key"], view.seq, view.fold.signals
         self.root = Branch(self)
         job = self.root.job(code, awaits=self.workflow.awaits, inline=True)
+        watch_threads()
         unwatch = self.journal.watch(self._changed)
         try:
             try:
@@ -92,17 +130,18 @@ class Driver:
             except BaseException as interruption:
                 self.halt(interruption, interrupt=True)
                 self.stop = interruption
-            with suppress(Halt):
-                self._conclude(job, before, crashes)
+            self._conclude(job, before, crashes)
         finally:
             unwatch()
-            with self.recorder.mutex:
-                failure, self.recorder.failure = self.recorder.failure, Halt()
-            self.stop, stop = self.stop or Halt(), self.stop
-            self._cancel_tasks()
-        for error in (failure, stop):
-            if error and not isinstance(error, Halt | RunFailedError):
-                raise error
+
+    def _leave(self) -> BaseException | None:
+        """Returns any trouble with storage, which must not pass for the death of this process."""
+        failure, self.has_left = self.recorder.close(), True
+        if self.fold.status == "running" and not self.recorder.claim:
+            status = {"type": "status", "status": "interrupted", "crashes": self.fold.crashes}
+            self.recorder.write_last(status)
+            _left[self.journal] = self.fold.status_seq
+        return failure
 
     def _code(self) -> partial[Any]:
         try:
@@ -135,7 +174,7 @@ class Driver:
             return
         if not self.stop:
             with suppress(Halt):
-                self._check_ending()
+                self._check_ending(job.error)
         stop = self.stop
         if stop is None:
             self._end(job)
@@ -146,19 +185,21 @@ class Driver:
             self._write(stop.status, **({"needs": stop.needs} if stop.needs else {}))
         elif isinstance(stop, DivergedError):
             self.recorder.pending.clear()
+            if self.recorder.claim:
+                return
             status = "interrupted" if before.status == "running" else before.status
             error = {"type": "DivergedError", "message": str(stop)}
             self._write(status, reason="diverged", error=error, needs=before.needs, crashes=crashes)
         else:
             self._write("interrupted")
 
-    def _check_ending(self) -> None:
+    def _check_ending(self, error: BaseException | None) -> None:
+        history = self.history
         if self.unknown:
             self.halt(Leave("blocked", list(self.unknown.values())))
-        elif (left := self.history.peek(self.root.next_place)) and not self.history.is_rewound(
-            left
-        ):
-            diverge(self.root, left, "nothing more: the workflow ended")
+        elif (left := history.peek(self.root.next_place)) and not history.is_rewound(left):
+            how = f"raised {error!r:.300}" if error else "ended"
+            diverge(self.root, left, f"nothing more: the workflow {how}")
 
     def _end(self, job: Job) -> None:
         self.error = job.error if isinstance(job.error, Exception) else None
@@ -271,6 +312,8 @@ class Driver:
     def check_limits(self, *, spending: bool = False, is_priced: bool = True) -> None:
         """Raise Halt if the run must stop. Tokens and cost stop only calls that spend more."""
         self._live_since = self._live_since or now_ms()
+        if self.recorder.claim and not self.stop:
+            self._write_claim()
         if spending or self.parent or self.fold.budget.seconds is not None:
             for driver in spend.lineage(self):
                 if overrun := spend.overrun(driver, spending, is_priced):

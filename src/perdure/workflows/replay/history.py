@@ -26,9 +26,18 @@ class History:
         self._read_to(place)
         return self._ahead.get(place)
 
-    def is_read(self, place: str) -> bool:
-        """Whether `take` would touch no storage."""
-        return self._records is None or self.is_settled(place)
+    def is_new(self, place: str) -> bool:
+        """Whether it is known, without touching storage, that `place` has no record."""
+        return self._records is None and place not in self._ahead
+
+    def is_spent(self) -> bool:
+        """Whether the replay has taken every record."""
+        with self.mutex:
+            return not self._ahead and not self._read_one()
+
+    def is_at_hand(self, place: str) -> bool:
+        """Whether neither `take` nor a following `is_spent` would touch storage."""
+        return len(self._ahead) > 1 and self.is_settled(place)
 
     def is_settled(self, place: str) -> bool:
         record = self._ahead.get(place)

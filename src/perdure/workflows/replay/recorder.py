@@ -15,6 +15,7 @@ class Recorder:
         self._batch: list[Record] = []
         self._refused: dict[int, InvalidValueError] = {}
         self.pending: deque[Record] = deque()  # add here what can wait for the next commit
+        self.claim: Record | None = None  # if it is yet to be written
         self.mutex = threading.RLock()
         self.failure: BaseException | None = None  # once it is set, nothing more is written
 
@@ -27,12 +28,34 @@ class Recorder:
         if record is not None:
             pending.append(record)
         with self.mutex:
+            if pending and self.claim:
+                self.write_claim()
             if pending and not self.failure:
                 self._write([pending.popleft() for _ in range(len(pending))])
             if self.failure:
                 raise Halt
             if self._refused and id(record) in self._refused:
                 raise self._refused.pop(id(record))
+
+    def write_claim(self) -> None:
+        """In a commit of its own, so that a torn intent always follows a whole claim."""
+        with self.mutex:
+            try:
+                if self.claim and not self.failure:
+                    self._write([self.claim])
+            finally:  # only now, since other threads look at it without the mutex
+                self.claim = None
+
+    def close(self) -> BaseException | None:
+        """Write nothing more. Returns the trouble with storage, if there was any."""
+        with self.mutex:
+            failure, self.failure = self.failure, Halt()
+        return failure
+
+    def write_last(self, record: Record) -> None:
+        """Try one more write after `close`, whatever went wrong before."""
+        with self.mutex:
+            self._write([record])
 
     def _write(self, batch: list[Record]) -> None:
         self._batch = batch
