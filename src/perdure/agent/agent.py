@@ -1,53 +1,33 @@
 """`Agent`: a model, its tools, and the ways to set them to work on a session."""
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
-from msgspec.structs import replace
-
-from perdure.agent import opening
-from perdure.agent.actions import Rules
-from perdure.agent.driver import Driver
+from perdure.agent.driving.lanes import Lanes
 from perdure.agent.models import Model
-from perdure.agent.opening import IfBusy, Opening, Prompt
-from perdure.agent.options import Compaction, Hooks, Limits
+from perdure.agent.options import (
+    Compaction,
+    DriveOptions,
+    Hooks,
+    Limits,
+    OuterLimits,
+    RunOptions,
+    check_options,
+)
 from perdure.agent.output import TOOL_NAME, Output
-from perdure.agent.result import Result, finished, reply_at
-from perdure.agent.streaming import AsyncStream, Stream
-from perdure.agent.tools import Approval, Tool
-from perdure.agent.tracing import tracer
-from perdure.agent.transcript import Transcript
+from perdure.agent.planning.actions import Rules
+from perdure.agent.planning.opening import Prompt, open_compaction, open_navigation, open_resume
+from perdure.agent.result import Result
+from perdure.agent.streaming import AsyncStream, Start, Stream
+from perdure.agent.tools import Approval, Tool, by_name, delegating_to
 from perdure.effects.body import body
-from perdure.errors import BusyError, InvalidValueError, NotFoundError
-from perdure.log import Lease
+from perdure.errors import InvalidValueError, NotFoundError
 from perdure.plain import JsonObject
 from perdure.session.events import Event
 from perdure.session.handle import Session
-from perdure.session.handle.base import lease_name
 from perdure.session.handle.control import provision
-from perdure.session.totals import Usage
-from perdure.waiting import Work, block, pause, wait
-
-WARM_TRANSCRIPTS = 16
-
-
-class DriveOptions(TypedDict, total=False):
-    """None of these is stored, so give them again on resume."""
-
-    deps: Any  # reaches tools as `perdure.current().deps`
-    model_settings: Mapping[str, Any] | None
-    on_event: Callable[[Event], object] | None
-    limits: Limits  # on top of the agent's own
-    guard: Callable[[Usage], object] | None  # may raise before a model call; the run stays open
-
-
-class RunOptions(DriveOptions, total=False):
-    id: str | None  # the prompt's: sent again, it resumes its run or returns the result
-    instructions: str | None  # in place of the agent's, and recorded for resume
-    if_busy: IfBusy
-    for_workers: bool  # False keeps workers from resuming a named agent's run
+from perdure.waiting import Work, block, wait
 
 
 class Agent:
@@ -88,7 +68,7 @@ class Agent:
                 raise InvalidValueError(f"{option} must be a whole number above 0, not {count!r}.")
         self.name, self.instructions = name, instructions
         self.output = None if output is None else Output(output)
-        self.tools = _by_name(tools, reserved=[TOOL_NAME] if self.output else [])
+        self.tools = by_name(tools, reserved=[TOOL_NAME] if self.output else [])
         self.compaction, self.hooks = compaction or Compaction(), hooks or Hooks()
         self.rules = Rules(
             tools=self.tools,
@@ -98,9 +78,8 @@ class Agent:
             max_parallel_tools=max_parallel_tools,
             output_retries=output_retries if self.output else None,
         )
-        self._given_models, self._settings = [model, *models], dict(model_settings or {})
-        self._max_result_chars = max_result_chars
-        self._transcripts: dict[object, Transcript] = {}
+        self._given_models, self.model_settings = [model, *models], dict(model_settings or {})
+        self._lanes = Lanes(max_result_chars)
 
     # Running
 
@@ -118,19 +97,19 @@ class Agent:
 
     def resume(self, session: Session, **options: Unpack[DriveOptions]) -> Result:
         """Go on with the lane's open operation. If there is none, return the last result."""
-        return block(self.resume_work(session, **options))
+        return block(self._resume(session, options))
 
     async def aresume(self, session: Session, **options: Unpack[DriveOptions]) -> Result:
-        return await wait(self.resume_work(session, **options))
+        return await wait(self._resume(session, options))
 
     def stream(self, session: Session, prompt: Any = None, **options: Unpack[RunOptions]) -> Stream:
         """Start `run` in the background, and return its events as they happen."""
-        return Stream(partial(self._streamed, session, prompt, options))
+        return Stream(self._streamed(session, prompt, options))
 
     def astream(
         self, session: Session, prompt: Any = None, **options: Unpack[RunOptions]
     ) -> AsyncStream:
-        return AsyncStream(partial(self._streamed, session, prompt, options))
+        return AsyncStream(self._streamed(session, prompt, options))
 
     def submit(self, session: Session, prompt: Any, *, id: str | None = None) -> Result:
         """Leave a prompt for a worker that knows this agent. To an open run it is a follow-up."""
@@ -173,51 +152,29 @@ class Agent:
         self, name: str | None = None, description: str | None = None, *, approval: Approval = False
     ) -> Tool[[str], str]:
         """This agent as another's tool. Each call has a linked session of its own."""
-
-        def delegate(prompt: str) -> str:
-            raise InvalidValueError("A sub-agent runs only as an agent's tool. Use its `run`.")
-
-        name = name or self.name or "agent"
-        description = (
-            description or f"Hand a task to {name}, who sees only the prompt that you give."
-        )
-        return Tool(
-            delegate,
-            name=name,
-            description=description,
-            replay="safe",
-            approval=approval,
-            agent=self,
-        )
+        return delegating_to(self, name or self.name or "agent", description, approval)
 
     # The same as `Work`, which sync and async callers share
 
     def work(
         self, session: Session, prompt: Any = None, **options: Unpack[RunOptions]
     ) -> Work[Result]:
-        if unknown := options.keys() - RunOptions.__annotations__:
-            raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
-        id, if_busy = options.get("id"), options.get("if_busy", "raise")
-        if if_busy not in ("raise", *opening.QUEUES):
-            raise InvalidValueError(
-                f'if_busy must be "raise", "queue" or "steer", not {if_busy!r}.'
-            )
+        check_options(options, RunOptions, "run")
+        id, instructions = options.get("id"), options.get("instructions")
         if prompt is None and id is not None:
             raise InvalidValueError(
                 "An id names a prompt, so give the prompt too, or use `resume`."
             )
-        intent = self._intent(
-            options.get("for_workers", True), systemPromptOverride=options.get("instructions")
-        )
+        intent = self._intent(options.get("for_workers", True), systemPromptOverride=instructions)
         target = None if prompt is None else provision(prompt, id)
-        return self._operate(session, Prompt(target, id is not None, if_busy, intent).open, options)
+        request = Prompt(target, id is not None, options.get("if_busy", "raise"), intent)
+        return (yield from self._lanes.operate(self, _checked(session), request.open, options))
 
     def resume_work(self, session: Session, **options: Unpack[DriveOptions]) -> Work[Result]:
-        if unknown := options.keys() - DriveOptions.__annotations__:
-            raise TypeError(f"resume() got an unexpected keyword argument {min(unknown)!r}")
+        check_options(options, DriveOptions, "resume")
         if _checked(session).journal.read().position is None:
             raise NotFoundError(f"There is no session {session.id!r} to resume. Use `run`.")
-        return (yield from self._operate(session, opening.open_resume, options))
+        return (yield from self._lanes.operate(self, session, open_resume, options))
 
     def _step_or_work(
         self, session: Session | None, prompt: Any, options: RunOptions
@@ -226,30 +183,28 @@ class Agent:
             return workflow.run_agent(self, session, prompt, **options)
         return self.work(_checked(session), prompt, **options)
 
-    def _streamed(
-        self,
-        session: Session,
-        prompt: Any,
-        options: RunOptions,
-        on_event: Callable[[Event], object],
-    ) -> Work[Result]:
-        options["on_event"] = on_event
-        return self._step_or_work(session, prompt, options)
+    def _resume(self, session: Session, options: DriveOptions) -> Work[Result]:
+        return self.resume_work(_unrecorded("resume", session), **options)
+
+    def _streamed(self, session: Session, prompt: Any, options: RunOptions) -> Start:
+        check_options(options, RunOptions, "stream")
+        session, also = _unrecorded("stream", session), options.get("on_event")
+
+        def start(put: Callable[[Event], object]) -> Work[Result]:
+            options["on_event"] = (lambda event: (put(event), also(event))) if also else put
+            return self.work(session, prompt, **options)
+
+        return start
 
     def _submit(self, session: Session, prompt: Any, id: str | None) -> Work[Result]:
         if not self.name:
             raise InvalidValueError("Workers find an agent by its name, so give it `name=`.")
         request = Prompt(provision(prompt, id), id is not None, "queue", self._intent(True))
-        while (answer := _checked(session).commit(request.submit)) == "again":
-            # An abort or a compaction is open and takes no messages, so see it to its end.
-            with suppress(BusyError):
-                yield from self.resume_work(session)
-            yield from pause(0.01)
-        return self._answer(session, answer)
+        return self._lanes.submit(self, _unrecorded("submit", session), request)
 
     def _compact(self, session: Session, instructions: str | None) -> Work[Result]:
-        intent = self._intent(True, customInstructions=instructions)
-        return self._operate(session, partial(opening.open_compaction, intent), {})
+        open = partial(open_compaction, self._intent(True, customInstructions=instructions))
+        return self._lanes.operate(self, _unrecorded("compact", session), open, {})
 
     def _navigate(
         self,
@@ -262,76 +217,12 @@ class Agent:
         intent = self._intent(
             True, summarize=summarise, customInstructions=instructions, label=label
         )
-        return self._operate(
-            session, partial(opening.open_navigation, intent | {"targetId": target}), {}
-        )
+        open = partial(open_navigation, intent | {"targetId": target})
+        return self._lanes.operate(self, _unrecorded("navigate", session), open, {})
 
     def _intent(self, for_workers: bool, **fields: Any) -> JsonObject:
         fields["resumeData"] = {"agent": self.name} if self.name and for_workers else None
         return {name: value for name, value in fields.items() if value is not None}
-
-    def _operate(
-        self, session: Session, open: Callable[..., Opening], options: DriveOptions
-    ) -> Work[Result]:
-        rules, stream = self._rules_within(options.get("limits")), _checked(session).journal.stream
-        while True:
-            if lease := stream.lease(lease_name(session.lane_name)):
-                with lease:
-                    return (
-                        yield from self._drive(
-                            session, lease, partial(open, may_drive=True), rules, options
-                        )
-                    )
-            answer = session.commit(partial(open, may_drive=False))
-            if answer != "again":
-                return self._answer(session, answer)
-            yield from pause(0.005)  # the holder is just starting or ending its run
-
-    def _drive(
-        self,
-        session: Session,
-        lease: Lease,
-        open: Callable[..., Opening],
-        rules: Rules,
-        options: DriveOptions,
-    ) -> Work[Result]:
-        traces = tracer()
-        span = traces.run(self.name, session.id) if traces else None
-        transcript = self._transcripts.pop(_place(session), None) or Transcript(
-            session.lane_name, session.projectors, self._max_result_chars
-        )
-        result, error = None, None
-        try:
-            while result is None:
-                driver = Driver(
-                    self,
-                    session,
-                    lease,
-                    transcript,
-                    rules=rules,
-                    deps=options.get("deps"),
-                    settings=self._settings | dict(options.get("model_settings") or {}),
-                    guard=options.get("guard"),
-                    on_event=options.get("on_event"),
-                    span=span,
-                )
-                result = yield from driver.drive(open)
-        except BaseException as raised:
-            error = raised
-            raise
-        finally:
-            if span:
-                span.end({"isError": result is not None and result.status == "failed"}, error)
-        self._transcripts[_place(session)] = transcript  # so that a chat's next run reads nothing
-        for stale in list(self._transcripts)[:-WARM_TRANSCRIPTS]:
-            self._transcripts.pop(stale, None)
-        return result
-
-    def _answer(self, session: Session, answer: Opening) -> Result:
-        view = session.journal.view
-        if isinstance(answer, str):
-            return Result(status="queued", session_id=session.id)
-        return finished(view, answer, reply_at(view, answer.get("answerId")), self.output)
 
     # Models
 
@@ -349,30 +240,19 @@ class Agent:
                     return model
         return models[0]
 
-    def _rules_within(self, outer: Limits | None) -> Rules:
-        """Also finds all that is wrong with the set-up, before anything is written."""
-        rules = replace(self.rules, limits=self.rules.limits.within(outer)) if outer else self.rules
+    def check(self, outer: OuterLimits = None) -> None:
+        """Find all that is wrong with the set-up, sub-agents' too, before anything is written."""
+        limits = self.rules.limits.within(outer)
         for model in self._models:
-            if rules.limits.cost is not None and not model.is_priced:
+            if limits.cost is not None and not model.is_priced:
                 raise InvalidValueError(
                     f"No price is known for {model.provider}:{model.id}, so a limit on cost "
                     "cannot be kept. Limit its tokens instead."
                 )
         for tool in self.tools.values():
             _ = tool.spec
-        return rules
-
-
-def _by_name(tools: Iterable[Callable[..., Any]], reserved: list[str]) -> dict[str, Tool[..., Any]]:
-    named: dict[str, Tool[..., Any]] = {}
-    for each in tools:
-        tool = each if isinstance(each, Tool) else Tool(each)
-        if tool.name in named or tool.name in reserved:
-            raise InvalidValueError(
-                f"The name {tool.name!r} is taken. Give one tool another `name=`."
-            )
-        named[tool.name] = tool
-    return named
+            if tool.agent:
+                tool.agent.check(limits)
 
 
 def _checked(session: Session | None) -> Session:
@@ -384,6 +264,10 @@ def _checked(session: Session | None) -> Session:
     return session
 
 
-def _place(session: Session) -> object:
-    at = session.journal.read().position
-    return at and at.generation, session.lane_name, tuple(session.projectors.items())
+def _unrecorded(method: str, session: Session) -> Session:
+    if body.get():
+        raise InvalidValueError(
+            f"A workflow does not record `agent.{method}`, so each replay would do it again. "
+            "Call it inside a step, or use `agent.run`."
+        )
+    return _checked(session)

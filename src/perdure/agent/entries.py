@@ -69,18 +69,22 @@ def told(text: str, *, is_error: bool = True) -> JsonObject:
     return {"content": [{"type": "text", "text": text}], "isError": is_error}
 
 
+def told_unknown(why: str) -> JsonObject:
+    return told(UNKNOWN.format(why=why))
+
+
 def write_result(writer: Writer, call: Call, fields: JsonObject, *, known: bool = True) -> None:
     """Land a call's result, and note if it leaves the call's outcome unknown or settles it."""
     block, started, fields = call.block, call.started, dict(fields)
     entry = {"type": "message", "id": started["resultEntryId"] if started else writer.new_id()}
     if fields.pop("terminate", False):
         entry["terminate"] = True
-    if "output" in fields:
+    if fields.get("output") in ("valid", "invalid"):
         entry["output"] = fields.pop("output")
     if started and (not known or "key" in started):
         same = call_print(block["name"], started["effectiveArgs"])
         entry["outcome"] = {"call": same, "key": key_of(started), "known": known}
-    elif call.held and "repeats" in call.held and call.decision and not fields.get("isError"):
+    elif call.held and call.held.get("repeats") and call.decision and not fields.get("isError"):
         entry["outcome"] = {"call": call.held["repeats"], "known": True}  # a person gave the result
     names = {"role": "toolResult", "toolCallId": block["id"], "toolName": block["name"]}
     entry["message"] = {**names, "isError": False, **fields, "timestamp": writer.now}
@@ -88,7 +92,7 @@ def write_result(writer: Writer, call: Call, fields: JsonObject, *, known: bool 
 
 
 def write_unknown(writer: Writer, call: Call, why: str) -> None:
-    write_result(writer, call, told(UNKNOWN.format(why=why)), known=False)
+    write_result(writer, call, told_unknown(why), known=False)
 
 
 def write_ending(writer: Writer, id: str, stop_reason: str, error: str | None = None) -> None:

@@ -12,6 +12,7 @@ from perdure.session.shapes import check_message, check_usage
 from perdure.waiting import is_async
 
 STOP_REASONS = ("stop", "length", "toolUse", "error", "aborted", "deferred")
+MAX_RETRY_AFTER = 86_400
 _UNPRICED = {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0, "totalTokens": 0}
 
 
@@ -77,11 +78,16 @@ def failure_of(error: BaseException) -> JsonObject:
     """How a failed request is recorded. An error that says nothing else is worth another try."""
     if not isinstance(error, ModelError):
         return {"message": describe(error), "retry": True}
-    flags = {"retry": error.retry, "after": error.retry_after, "overflow": error.overflow}
+    asked = error.retry_after
+    after = min(asked, MAX_RETRY_AFTER) if isinstance(asked, int | float) and asked > 0 else None
+    flags = {"retry": bool(error.retry), "after": after, "overflow": bool(error.overflow)}
     return {"message": describe(error, with_type=False)} | {k: v for k, v in flags.items() if v}
 
 
 def describe(error: BaseException, *, with_type: bool = True) -> str:
     """Short and well-formed, so that it can always be stored."""
-    text = str(error)[:20_000].encode("utf-8", "replace").decode()
+    try:
+        text = str(error)[:20_000].encode("utf-8", "replace").decode()
+    except Exception:  # its own `__str__` is at fault, and the outcome must still be recorded
+        text = ""
     return f"{type(error).__name__}: {text}".removesuffix(": ") if with_type else text

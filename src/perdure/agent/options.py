@@ -1,13 +1,18 @@
 """How an agent is set up, beyond its model and its tools."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import msgspec
 
 from perdure.errors import InvalidValueError
 from perdure.plain import JsonObject
+from perdure.session.events import Event
 from perdure.session.operation import Operation
+from perdure.session.totals import Usage
+from perdure.waiting import is_async
+
+IfBusy: TypeAlias = Literal["raise", "queue", "steer"]
 
 
 class Hooks(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,16 +72,49 @@ class Limits(msgspec.Struct, frozen=True):
             return _reached("max_seconds", self.seconds)
         return None
 
-    def left(self, operation: Operation, now: int) -> "Limits":
+    def less(self, spent: Usage, seconds: float) -> "Limits":
         """What remains for a sub-agent, whose turns are its own."""
-        used = operation.usage.tokens, operation.usage.known_cost, operation.elapsed_ms(now) / 1000
-        pairs = zip((self.tokens, self.cost, self.seconds), used, strict=True)
-        tokens, cost, seconds = (None if limit is None else limit - n for limit, n in pairs)
-        return Limits(None, tokens, cost, seconds)
+        return Limits(
+            tokens=None if self.tokens is None else self.tokens - spent.tokens,
+            cost=None if self.cost is None else self.cost - spent.known_cost,
+            seconds=None if self.seconds is None else self.seconds - seconds,
+        )
 
-    def within(self, outer: "Limits") -> "Limits":
+    def within(self, outer: "OuterLimits") -> "Limits":
+        if outer is None:
+            return self
+        outer = outer() if callable(outer) else outer
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(outer), strict=True)
         return Limits(*(min((n for n in pair if n is not None), default=None) for pair in pairs))
+
+
+OuterLimits: TypeAlias = Limits | Callable[[], Limits] | None
+
+
+class DriveOptions(TypedDict, total=False):
+    """None of these is stored, so give them again on resume."""
+
+    deps: Any  # reaches tools as `perdure.current().deps`
+    model_settings: Mapping[str, Any] | None
+    on_event: Callable[[Event], object] | None
+    limits: OuterLimits  # on top of the agent's own
+    guard: Callable[[Usage], object] | None  # may raise before a model call; the run stays open
+
+
+class RunOptions(DriveOptions, total=False):
+    id: str | None  # the prompt's: sent again, it resumes its run or returns the result
+    instructions: str | None  # in place of the agent's, and recorded for resume
+    if_busy: IfBusy
+    for_workers: bool  # False keeps workers from resuming a named agent's run
+
+
+def check_options(options: DriveOptions, allowed: type, method: str) -> None:
+    if unknown := options.keys() - allowed.__annotations__:
+        raise TypeError(f"{method}() got an unexpected keyword argument {min(unknown)!r}")
+    if (on_event := options.get("on_event")) and is_async(on_event):
+        raise InvalidValueError("`on_event` is never awaited. Give a `def`, or use `astream`.")
+    if (if_busy := options.get("if_busy", "raise")) not in ("raise", "queue", "steer"):
+        raise InvalidValueError(f'if_busy must be "raise", "queue" or "steer", not {if_busy!r}.')
 
 
 def _reached(code: str, limit: float) -> JsonObject:

@@ -1,8 +1,8 @@
 """Functions that a model may call."""
 
 import re
-from collections.abc import Callable
-from functools import cached_property, update_wrapper
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 import msgspec
@@ -11,7 +11,7 @@ from perdure.agent.model import ToolSpec
 from perdure.effects.policy import Policy, Replay
 from perdure.effects.values import Signature
 from perdure.errors import InvalidValueError
-from perdure.plain import Json, JsonObject
+from perdure.plain import Json, JsonObject, to_plain
 from perdure.waiting import is_async
 
 if TYPE_CHECKING:
@@ -71,6 +71,10 @@ class Tool(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.fn(*args, **kwargs)
 
+    def bind(self, arguments: JsonObject) -> partial[Any]:
+        """On a copy: a tool that changes its arguments must not change the record of its call."""
+        return self.signature.bind(to_plain(arguments))
+
     def __get__(self, instance: Any, owner: type | None = None) -> "Tool[..., R]":
         """A method that is a tool is bound like any other."""
         if instance is None:
@@ -112,3 +116,27 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     became of a call. `approval` makes a call wait for a person.
     """
     return Tool(fn, **options) if fn is not None else lambda fn: Tool(fn, **options)
+
+
+def by_name(tools: Iterable[Callable[..., Any]], reserved: list[str]) -> dict[str, Tool[..., Any]]:
+    named: dict[str, Tool[..., Any]] = {}
+    for each in tools:
+        tool = each if isinstance(each, Tool) else Tool(each)
+        if tool.name in named or tool.name in reserved:
+            raise InvalidValueError(
+                f"The name {tool.name!r} is taken. Give one tool another `name=`."
+            )
+        named[tool.name] = tool
+    return named
+
+
+def delegating_to(
+    agent: "Agent", name: str, description: str | None, approval: Approval
+) -> Tool[[str], str]:
+    def delegate(prompt: str) -> str:
+        raise InvalidValueError("A sub-agent runs only as an agent's tool. Use its `run`.")
+
+    description = description or f"Hand a task to {name}, who sees only the prompt that you give."
+    return Tool(
+        delegate, name=name, description=description, replay="safe", approval=approval, agent=agent
+    )

@@ -8,7 +8,7 @@ from perdure.session import keys
 from perdure.session.fold import Lane, SessionFold, promised_by
 from perdure.session.messages import calls_of
 from perdure.session.operation import Operation
-from perdure.session.shapes import check_shape, refuse
+from perdure.session.shapes import CALL_NOTES, EXTENSIONS, check_shape, refuse, unknown_extension
 
 _POSITION_FIELDS = ("kind", "lane", "seq", "parentId", "timestamp")
 
@@ -80,6 +80,8 @@ def _admit_record(record: Record, fold: SessionFold, past: Past) -> None:
             _check_tool_start(record, operation, past)
         case "queue_enqueued" if operation and operation.aborting and record["queue"] != "nextRun":
             raise refuse("queue_after_abort", f"Operation {operation.id!r} is being aborted")
+        case "extension" if operation:
+            _check_note(record["name"], record["data"], operation)
         case "queue_cancelled":
             _check_cancellation(record, lane, past)
     for target in keys.targets_of(record):  # or it could never land, and its lane would be stuck
@@ -153,6 +155,15 @@ def _check_tool_start(record: Record, operation: Operation, past: Past) -> None:
         raise refuse("duplicate_tool_invocation", f"Call {index} of {assistant_id!r} started twice")
     if (block["id"], block["name"]) != (record["toolCallId"], record["toolName"]):
         raise refuse("tool_call_mismatch", f"Entry {assistant_id!r} has no such call at {index}")
+
+
+def _check_note(name: str, data: JsonObject, operation: Operation) -> None:
+    if name not in EXTENSIONS:
+        raise unknown_extension(name)
+    batch = operation.batch
+    if name in CALL_NOTES and batch and batch.assistant_id == data["assistantEntryId"]:
+        if not 0 <= data["toolIndex"] < len(batch.calls):
+            raise refuse("invalid_record", f"The reply has no call at {data['toolIndex']}")
 
 
 def _check_cancellation(record: Record, lane: Lane, past: Past) -> None:

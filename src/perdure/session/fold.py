@@ -37,6 +37,13 @@ class Lane(msgspec.Struct):
     def operation(self) -> Operation | None:
         return self.operations[-1] if self.operations else None
 
+    def copy(self) -> "Lane":
+        other: Lane = self.__copy__()  # type: ignore[attr-defined]
+        if self.operations:
+            other.operations = [each.copy() for each in self.operations]
+        other.next_run = self.next_run.copy()
+        return other
+
 
 class SessionFold(Fold):
     lanes: Layered[Lane] = msgspec.field(default_factory=lambda: Layered({"main": Lane()}))
@@ -51,7 +58,7 @@ class SessionFold(Fold):
     usage: Usage = Usage()
     changes: list[str] = []  # the settings that have been set anywhere
     promised: dict[str, list[Record]] = {}  # ids that have not landed, and the records naming them
-    unknown: dict[str, str] = {}  # calls of unknown outcome: fingerprint to idempotency key
+    has_unknown: bool = False  # some call's outcome was unknown; see `keys.OUTCOME`
 
     def copy(self) -> Self:
         other: Self = self.__copy__()  # type: ignore[attr-defined]
@@ -84,11 +91,7 @@ class SessionFold(Fold):
 
     def _own(self, name: str) -> Lane:
         """A private copy of a lane, since published folds share theirs."""
-        lane: Lane = self.lanes[name].__copy__()  # type: ignore[attr-defined]
-        if lane.operations:
-            lane.operations = [each.__copy__() for each in lane.operations]  # type: ignore[attr-defined]
-        self.lanes[name] = lane
-        return lane
+        return self.lanes.own(name, Lane.copy)
 
     def _entry(self, entry: Record) -> None:
         id, name = entry["id"], entry.get("lane")
@@ -98,7 +101,7 @@ class SessionFold(Fold):
             if self.title is None and entry["message"]["role"] == "user":
                 self.title = text_of(entry["message"].get("content"))[:120]
             if "outcome" in entry:
-                self._outcome(entry["outcome"])
+                self.has_unknown = True
         if (change := setting_of(entry)) and change[0] not in self.changes:
             self.changes = [*self.changes, change[0]]
         if id in self.promised:
@@ -112,17 +115,8 @@ class SessionFold(Fold):
             if lane.operations or lane.next_run:
                 self._land(lane, entry, is_own=True)
 
-    def _outcome(self, outcome: object) -> None:
-        if isinstance(outcome, dict) and "call" in outcome:
-            self.unknown = {
-                call: key for call, key in self.unknown.items() if call != outcome["call"]
-            }
-            if outcome.get("known") is False:
-                self.unknown[outcome["call"]] = outcome["key"]
-
     def _land(self, lane: Lane, entry: Record, *, is_own: bool) -> None:
-        if entry["id"] in lane.next_run:
-            lane.next_run = _without(lane.next_run, entry["id"])
+        lane.next_run.pop(entry["id"], None)
         for operation in lane.operations:
             operation.landed(entry, is_own=is_own)
 
@@ -147,10 +141,10 @@ class SessionFold(Fold):
                 self._forget(record["runId"])
             case "queue_enqueued" if record["queue"] == "nextRun":
                 if not landed:
-                    lane.next_run = {**lane.next_run, record["target"]["id"]: record["target"]}
+                    lane.next_run[record["target"]["id"]] = record["target"]
                 return
             case "queue_cancelled":
-                lane.next_run = _without(lane.next_run, record["entryId"])
+                lane.next_run.pop(record["entryId"], None)
                 self.promised.pop(record["entryId"], None)
             case "extension":
                 _note(lane, record)
@@ -291,10 +285,6 @@ def _layered(annotation: Any, items: object) -> Layered[Any]:
     if get_args(annotation) == (str,):
         return Layered(msgspec.convert(items, dict[str, str]))
     return Layered(msgspec.convert(items, dict[str, Lane]))
-
-
-def _without(items: dict[str, JsonObject], id: str) -> dict[str, JsonObject]:
-    return {key: item for key, item in items.items() if key != id}
 
 
 SESSIONS = Kind("sessions", SessionFold, keys_of)

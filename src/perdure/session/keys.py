@@ -11,6 +11,7 @@ QUEUED = "queued:"  # an entry
 CANCELLED = "cancelled:"  # an entry
 FINISHED = "finished:"  # an operation
 DECIDED = "decided:"  # a tool call
+OUTCOME = "outcome:"  # a fingerprint, in results that leave such a call unknown or settle it
 
 
 def tool_key(started: Record) -> str:
@@ -33,6 +34,8 @@ def target_in(record: Record, id: str) -> JsonObject:
 def keys_of(line: Record) -> list[str]:
     kind = line["kind"]
     if kind == "entry":
+        if "outcome" in line and line["type"] == "message":
+            return [ID + line["id"], OUTCOME + line["outcome"]["call"]]
         return [ID + line["id"]]
     if kind != "record":
         return []

@@ -1,6 +1,6 @@
 """A mapping that is cheap to copy, for what a fold may hold many of."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Self, TypeVar
 
 V = TypeVar("V")
@@ -9,11 +9,12 @@ V = TypeVar("V")
 class Layered(MutableMapping[str, V]):
     """Copies share `_old`, which never changes. In `_new`, None marks a key that was removed."""
 
-    __slots__ = ("_new", "_old")
+    __slots__ = ("_new", "_old", "_owned")
 
     def __init__(self, items: dict[str, V] | None = None) -> None:
         self._old: dict[str, V] = items or {}
         self._new: dict[str, V | None] = {}
+        self._owned: set[str] = set()  # keys whose values no copy shares
 
     def copy(self) -> Self:
         other = object.__new__(type(self))
@@ -21,7 +22,15 @@ class Layered(MutableMapping[str, V]):
             other._old, other._new = self.whole(), {}
         else:
             other._old, other._new = self._old, self._new.copy()
+        self._owned, other._owned = set(), set()
         return other
+
+    def own(self, key: str, copy: Callable[[V], V]) -> V:
+        """The value, to change in place. It is copied once, however many changes follow."""
+        if key not in self._owned:
+            self._new[key] = copy(self[key])
+            self._owned.add(key)
+        return self._new[key]  # type: ignore[return-value]
 
     def whole(self) -> dict[str, V]:
         merged: dict[str, Any] = self._old | self._new

@@ -10,7 +10,6 @@ from perdure.plain import JsonObject
 from perdure.session import keys
 from perdure.session.checks import admit
 from perdure.session.fold import SessionFold, setting_of
-from perdure.session.shapes import refuse
 
 MEMORY_BYTES = 4 << 20
 _USAGE = b'{"kind":"record","type":"usage"}\n'
@@ -39,15 +38,15 @@ class Ledger:
         is_entry = line["kind"] == "entry"
         is_usage = line["kind"] == "record" and line["type"] == "usage"
         # Most of an import is lines that change nothing that a check reads, but for a leaf.
-        if fold.busy or fold.promised or "outcome" in line:
-            self._apply(line)
+        if fold.busy or fold.promised:
+            fold.apply(line)
         elif is_entry or is_usage:
             fold.seq, fold.updated = seq, max(fold.updated, line["timestamp"])
             if is_entry and (name := line.get("lane")) is not None:
                 lane = fold.lanes[name]
                 lane.leaf, lane.leaf_by = line["id"], seq
         else:
-            self._apply(line)
+            fold.apply(line)
         for key in keys.keys_of(line):
             self._offsets[key] = self._size
         try:  # no check reads more of a usage record than that it is there
@@ -61,15 +60,6 @@ class Ledger:
             self._settings[line["id"]], self.last_entry = settings, line
             self.entries += 1
             self.messages += line["type"] == "message"
-
-    def _apply(self, line: Record) -> None:
-        # What the fold reads in these two fields has no fixed shape, so it may fail half way.
-        fold = self.fold.copy() if "outcome" in line or "data" in line else self.fold
-        try:
-            fold.apply(line)
-        except (LookupError, TypeError) as error:
-            raise refuse(f"invalid_{line['kind']}", "A field has the wrong shape") from error
-        self.fold = fold
 
     def find(self, key: str) -> Record | None:
         if key not in self._offsets:

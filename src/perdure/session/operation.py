@@ -1,16 +1,17 @@
 """The progress of one open operation, folded from its records and its lane's entries.
 
-The fold copies an operation shallowly before changing it, so every method here replaces lists
-and dicts and never changes one in place.
+A published operation never changes: the fold takes a `copy` first, once for each commit.
 """
+
+from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import replace
 
-from perdure.errors import VersionError
 from perdure.log import Record
 from perdure.plain import JsonObject
 from perdure.session.messages import calls_of
+from perdure.session.shapes import CALL_NOTES, unknown_extension
 from perdure.session.totals import Usage
 
 
@@ -25,6 +26,12 @@ class Call(msgspec.Struct, frozen=True):
     decision: JsonObject | None = None
     child_waits: bool = False  # it runs a sub-agent, which is waiting
     in_doubt: bool = False  # its start may have been in a torn commit
+    is_untouched: bool = False  # its driver was stopped between the intent and the work
+
+    @property
+    def child_id(self) -> str | None:
+        """The session of the sub-agent that it started."""
+        return self.started.get("childSessionId") if self.started else None
 
     @property
     def is_waiting(self) -> bool:
@@ -37,9 +44,12 @@ class Batch(msgspec.Struct, frozen=True):
     assistant_id: str
     calls: list[Call]
     truncated: bool
+    unanswered: list[int]  # the indexes of the calls that have no result
+    has_unique_ids: bool  # as in every reply but an imported one
 
-    def open_calls(self) -> list[Call]:
-        return [call for call in self.calls if not call.has_result]
+    def open_calls(self) -> Iterator[Call]:
+        """Lazily, since a reply may have thousands and most readers need the first few."""
+        return map(self.calls.__getitem__, self.unanswered.copy())
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -80,6 +90,13 @@ class Operation(msgspec.Struct):
     parked_at: int | None = None  # when it began to wait for a person
     parked_ms: int = 0
 
+    def copy(self) -> "Operation":
+        other: Operation = self.__copy__()  # type: ignore[attr-defined]
+        other.queues = {name: items.copy() for name, items in self.queues.items()}
+        if (batch := self.batch) and batch.unanswered:
+            other.batch = replace(batch, calls=batch.calls[:], unanswered=batch.unanswered[:])
+        return other
+
     @property
     def kind(self) -> str:
         kind: str = self.intent["kind"]
@@ -89,34 +106,42 @@ class Operation(msgspec.Struct):
     def agent(self) -> str | None:
         """The name of the agent that started it, by which a worker can go on with it."""
         data = self.intent.get("resumeData")
-        return data.get("agent") if isinstance(data, dict) else None
+        name = data.get("agent") if isinstance(data, dict) else None
+        return name if isinstance(name, str) else None
 
     def pending(self, queue: str) -> list[JsonObject]:
         return list(self.queues[queue].values()) if queue in self.queues else []
 
     def open_calls(self) -> list[Call]:
-        return self.batch.open_calls() if self.batch else []
+        return list(self.batch.open_calls()) if self.batch else []
+
+    @property
+    def has_open_calls(self) -> bool:
+        return self.batch is not None and bool(self.batch.unanswered)
 
     def is_waiting(self) -> bool:
         """For a person. A decided call, or one that was cut off, is work to be done."""
-        calls = self.open_calls()
-        if self.aborting or not any(call.is_waiting for call in calls):
-            return False
-        return not any((call.started or call.decision) and not call.is_waiting for call in calls)
+        waits = False
+        for call in self.batch.open_calls() if self.batch and not self.aborting else ():
+            if call.is_waiting:
+                waits = True
+            elif call.started or call.decision:
+                return False
+        return waits
 
     def elapsed_ms(self, now: int) -> int:
         return (self.parked_at or now) - self.started_at - self.parked_ms
 
-    def enqueue(self, queue: str, target: JsonObject) -> None:
-        self.queues = {**self.queues, queue: {**self.queues.get(queue, {}), target["id"]: target}}
-
-    def dequeue(self, entry_id: str, *, among: tuple[str, ...] | None = None) -> None:
-        for queue, items in self.queues.items():
-            if entry_id in items and (among is None or queue in among):
-                rest = {id: target for id, target in items.items() if id != entry_id}
-                self.queues = {
-                    name: kept for name, kept in {**self.queues, queue: rest}.items() if kept
-                }
+    def _dequeue(self, entry_id: str, *among: str) -> str | None:
+        """Returns the queue that held the entry."""
+        found = None
+        for queue in among:
+            if entry_id in self.queues.get(queue, ()):
+                del self.queues[queue][entry_id]
+                found = found or queue
+                if not self.queues[queue]:
+                    del self.queues[queue]
+        return found
 
     def apply(self, record: Record) -> None:
         landed = record.get("_landed", ())
@@ -134,9 +159,10 @@ class Operation(msgspec.Struct):
             case "abort_requested":
                 self.aborting = True
             case "queue_enqueued" | "write_deferred" if not landed:
-                self.enqueue(record.get("queue", "write"), record["target"])
+                queue = record["queue"] if record["type"] == "queue_enqueued" else "write"
+                self.queues.setdefault(queue, {})[record["target"]["id"]] = record["target"]
             case "queue_cancelled":
-                self.dequeue(record["entryId"], among=("steer", "followUp"))
+                self._dequeue(record["entryId"], "steer", "followUp")
             case "extension":
                 self._extended(record["name"], record["data"], record["timestamp"])
 
@@ -165,41 +191,52 @@ class Operation(msgspec.Struct):
 
     def _extended(self, name: str, data: JsonObject, now: int) -> None:
         if name == "torn":
-            for call in self.open_calls():
-                if not call.started and not call.is_waiting:
-                    self._set(replace(call, in_doubt=True, held=None, decision=None))
+            self._torn(is_hole="lost" in data)
         elif name == "paused":
-            if data["step"] and self.step:
-                self.step = replace(self.step, forgiven=self.step.forgiven + 1)
-            for call in self.open_calls():
-                if call.index in data["toolIndexes"]:
-                    self._set(replace(call, reruns=call.reruns - 1))
-        elif name in ("held", "decision", "rerun", "child"):
-            if self.batch and self.batch.assistant_id == data["assistantEntryId"]:
-                call = self.batch.calls[data["toolIndex"]]
-                if name == "rerun":
-                    self._set(replace(call, reruns=call.reruns + 1))
-                elif name == "child":
-                    self._set(replace(call, child_waits=data["waits"]))
-                else:
-                    self._set(replace(call, **{name: data}))
-                if self.batch.calls[call.index].is_waiting:
-                    self.parked_at = self.parked_at or now
-        else:
-            raise VersionError(f"This perdure does not know the extension record {name!r}.")
+            self._paused(data)
+        elif name not in CALL_NOTES:
+            raise unknown_extension(name)
+        elif self.batch and self.batch.assistant_id == data["assistantEntryId"]:
+            call = self.batch.calls[data["toolIndex"]]
+            if name == "rerun":
+                call = replace(call, reruns=call.reruns + 1, is_untouched=False)
+            elif name == "child":
+                call = replace(call, child_waits=data["waits"])
+            else:
+                call = replace(call, **{name: data})
+            self._set(call)
+            if call.is_waiting:
+                self.parked_at = self.parked_at or now
+
+    def _torn(self, *, is_hole: bool) -> None:
+        """One commit cannot both approve a call and start it, but a repaired hole can."""
+        for call in self.open_calls():
+            if call.started:
+                self._set(replace(call, is_untouched=False))
+            elif is_hole or not call.is_waiting:
+                self._set(replace(call, in_doubt=True, held=None, decision=None))
+
+    def _paused(self, data: JsonObject) -> None:
+        if data["step"] and self.step:
+            self.step = replace(self.step, forgiven=self.step.forgiven + 1)
+        for call in self.open_calls():
+            if call.index in data["toolIndexes"]:
+                is_untouched = call.index in (data.get("untouched") or ())
+                self._set(replace(call, reruns=call.reruns - 1, is_untouched=is_untouched))
 
     def _set(self, call: Call) -> None:
-        if self.batch:
-            calls = self.batch.calls.copy()
-            calls[call.index] = call
-            self.batch = Batch(self.batch.assistant_id, calls, self.batch.truncated)
+        if not (batch := self.batch):
+            return
+        if not batch.unanswered:  # `copy` shares a batch that is over
+            self.batch = batch = replace(batch, calls=batch.calls[:])
+        elif call.has_result and not batch.calls[call.index].has_result:
+            batch.unanswered.remove(call.index)
+        batch.calls[call.index] = call
 
     def landed(self, entry: Record, *, is_own: bool) -> None:
         """An entry is the operation's own if it extends the operation's lane."""
-        id, queue = entry["id"], None
-        if self.queues:
-            queue = next((name for name, items in self.queues.items() if id in items), None)
-            self.dequeue(id)
+        id = entry["id"]
+        queue = self._dequeue(id, *self.queues) if self.queues else None
         step = self.step
         is_attempted = step is not None and step.result_id == id
         if step and is_attempted:
@@ -222,11 +259,11 @@ class Operation(msgspec.Struct):
         self.newest = newest = {"entryId": id, "type": entry["type"]}
         if entry["type"] != "context_edit":
             self.deferred = self.failure = None
+        if message is None:
+            return
         if "output" in entry:
             self.has_output = entry["output"] == "valid"
             self.output_errors += not self.has_output
-        if message is None:
-            return
         newest["role"] = role = message["role"]
         if role != "assistant":
             if role in ("user", "toolResult") or queue not in (None, "write"):
@@ -248,26 +285,33 @@ class Operation(msgspec.Struct):
                 "message": message,
             }
         if blocks := calls_of(message):
-            self.batch = Batch(id, [Call(*pair) for pair in enumerate(blocks)], stop == "length")
+            calls = [Call(*pair) for pair in enumerate(blocks)]
+            is_unique = len({block["id"] for block in blocks}) == len(blocks)
+            self.batch = Batch(id, calls, stop == "length", list(range(len(calls))), is_unique)
 
     def _answer(self, entry: Record, *, may_match_by_call: bool) -> None:
-        calls = self.open_calls()
-        for call in calls:
-            if call.started and call.started["resultEntryId"] == entry["id"]:
-                break
-        else:  # a blocked call has a result but no start
-            call_id = entry["message"]["toolCallId"]
-            matching = [call for call in calls if call.block["id"] == call_id]
-            if not matching or not may_match_by_call:
-                return
-            call = matching[0]
+        batch = self.batch
+        if not batch or not (call := _answered_by(entry, batch, may_match_by_call)):
+            return
         terminates = entry.get("terminate") is True
         self._set(replace(call, has_result=True, terminates=terminates))
-        if self.has_output or (
-            terminates and self.batch and all(call.terminates for call in self.batch.calls)
-        ):
+        all_terminate = terminates and not batch.unanswered
+        if self.has_output or (all_terminate and all(each.terminates for each in batch.calls)):
             self.needs_reply = False
 
     def moved(self) -> None:
         """The lane left this operation's entries behind."""
         self.newest = self.deferred = self.failure = self.batch = None
+
+
+def _answered_by(entry: Record, batch: Batch, may_match_by_call: bool) -> Call | None:
+    """The call whose start names this result, or else the first with its id."""
+    call_id, first = entry["message"]["toolCallId"], None
+    for call in batch.open_calls():
+        if call.started and call.started["resultEntryId"] == entry["id"]:
+            return call
+        if first is None and call.block["id"] == call_id:  # a blocked call has no start
+            first = call
+            if batch.has_unique_ids:
+                break
+    return first if may_match_by_call else None

@@ -59,7 +59,7 @@ def _batch(batch: Batch) -> JsonObject:
         "assistantEntryId": batch.assistant_id,
         "calls": [_call(call) for call in batch.calls],
         "truncated": batch.truncated,
-        "unresolved": bool(batch.open_calls()),
+        "unresolved": bool(batch.unanswered),
     }
 
 

@@ -3,7 +3,7 @@
 from types import NoneType
 from typing import Any, TypeAlias
 
-from perdure.errors import InvalidValueError
+from perdure.errors import InvalidValueError, VersionError
 from perdure.log import Record
 from perdure.plain import Json, JsonObject
 
@@ -36,7 +36,13 @@ _USAGE: Shape = {"usage": OBJECT, "cause": TEXT, "runId": TEXT + OR_NULL, "entry
 RECORDS: dict[str, Shape] = {
     "operation_started": {"sourceLeafId": TEXT + OR_NULL, "intent": OBJECT},
     "abort_requested": {"runId": TEXT},
-    "operation_finished": {"runId": TEXT, "outcome": TEXT, "error": OBJECT + OR_NULL},
+    "operation_finished": {
+        "runId": TEXT,
+        "outcome": TEXT,
+        "error": OBJECT + OR_NULL,
+        "answerId": TEXT + OR_NULL,
+        "turns": INT + OR_NULL,
+    },
     "step_attempt": {"runId": TEXT, "step": TEXT, "attempt": INT, "resultEntryId": TEXT},
     "tool_started": {
         "runId": TEXT,
@@ -46,6 +52,8 @@ RECORDS: dict[str, Shape] = {
         "toolName": TEXT,
         "effectiveArgs": OBJECT,
         "resultEntryId": TEXT,
+        "key": TEXT + OR_NULL,
+        "childSessionId": TEXT + OR_NULL,
     },
     "queue_enqueued": {"queue": TEXT, "runId": TEXT + OR_NULL, "target": OBJECT},
     "queue_cancelled": {"entryId": TEXT, "runId": TEXT + OR_NULL},
@@ -73,12 +81,22 @@ INTENTS: dict[str, Shape] = {
 
 # The `data` of the extension records that concern one call.
 _CALL: Shape = {"assistantEntryId": TEXT, "toolIndex": INT, "toolCallId": TEXT}
-EXTENSIONS: dict[str, Shape] = {
-    "held": _CALL | {"reason": TEXT},
+CALL_NOTES: dict[str, Shape] = {
+    "held": _CALL | {"reason": TEXT, "repeats": TEXT + OR_NULL},
     "decision": _CALL | {"verdict": TEXT},
     "rerun": _CALL,
     "child": _CALL | {"waits": BOOL},
 }
+EXTENSIONS: dict[str, Shape] = CALL_NOTES | {
+    "paused": {"step": BOOL, "toolIndexes": LIST, "untouched": LIST + OR_NULL},
+    "torn": {},
+}
+_VERDICTS: dict[str, Shape] = {
+    "approve": {"arguments": OBJECT + OR_NULL},
+    "deny": {"reason": TEXT + OR_NULL},
+    "resolve": {"result": TEXT},
+}
+_FAILURE: Shape = {"message": TEXT, "after": NUMBER + OR_NULL}
 
 FACTS: dict[str, Shape] = {
     "name": {"name": TEXT + OR_NULL},
@@ -104,6 +122,10 @@ _ROLES_WITH_CONTENT = ("user", "assistant", "toolResult", "system", "custom")
 
 def refuse(code: str, detail: str) -> InvalidValueError:
     return InvalidValueError(f"{detail} ({code})", code=code)
+
+
+def unknown_extension(name: str) -> VersionError:
+    return VersionError(f"This perdure does not know the extension record {name!r}.")
 
 
 def check_shape(line: Json) -> None:
@@ -159,6 +181,10 @@ def _check_payload(entry: Json, code: str) -> None:
     entry_type = _tagged(entry, "type", ENTRIES, code)
     if entry_type == "message":
         check_message(entry["message"], code)
+        if "outcome" in entry:
+            _check_outcome(entry, code)
+        if "output" in entry and entry["output"] not in ("valid", "invalid"):
+            raise refuse(code, "`output` must be valid or invalid")
     elif entry_type == "context_edit":
         if not entry["targetId"]:
             raise refuse(code, "`targetId` must not be empty")
@@ -172,6 +198,13 @@ def _check_payload(entry: Json, code: str) -> None:
             check_message(message, code)
         if entry.get("systemMessage") is not None:
             check_message(entry["systemMessage"], code)
+
+
+def _check_outcome(entry: JsonObject, code: str) -> None:
+    _fields(entry, {"outcome": OBJECT}, code)
+    _fields(entry["outcome"], {"call": TEXT, "known": BOOL}, code)
+    if not entry["outcome"]["known"]:
+        _fields(entry["outcome"], {"key": TEXT}, code)
 
 
 def check_message(message: Json, code: str = "invalid_entry") -> None:
@@ -224,8 +257,15 @@ def _check_record(record: Record) -> None:
         _one_of(record, "step", ("assistant", "compaction", "branch_summary"))
     elif record_type in ("usage", "usage_record"):
         check_usage(record["usage"])
+        if "failure" in record:
+            _fields(record, {"failure": OBJECT}, code)
+            _fields(record["failure"], _FAILURE, code)
+    elif record_type == "operation_finished" and "spent" in record:
+        check_usage(record["spent"])
     elif record_type == "extension":
         _fields(record["data"], EXTENSIONS.get(record["name"], {}), code)
+        if record["name"] == "decision":
+            _tagged(record["data"], "verdict", _VERDICTS, code)
     elif record_type == "operation_started":
         if _tagged(record["intent"], "kind", INTENTS, code) == "run":
             for target in record["intent"]["initialMessages"]:

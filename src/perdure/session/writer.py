@@ -80,7 +80,7 @@ class Writer:
         """A record of the open operation."""
         return self.record(record_type, runId=self.operation.id, **fields)
 
-    def note(self, name: str, call: Call | None = None, **data: Json) -> Record:
+    def note(self, name: str, call: Call | None = None, /, **data: Json) -> Record:
         """An extension record of the open operation, or of one of its calls."""
         if call and (batch := self.operation.batch):
             place = {"assistantEntryId": batch.assistant_id, "toolIndex": call.index}
@@ -111,6 +111,11 @@ class Writer:
                 "content. Give each message an id of its own."
             )
         return earlier
+
+    def unknown_key(self, fingerprint: str) -> str | None:
+        """The idempotency key of an earlier call like this, if its outcome is still unknown."""
+        result = self.find(keys.OUTCOME + fingerprint)
+        return result["outcome"]["key"] if result and not result["outcome"]["known"] else None
 
     def find(self, key: str) -> Record | None:
         return None if key.partition(":")[2] in self._fresh else self.draft.find(key)

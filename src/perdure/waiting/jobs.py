@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -23,6 +23,16 @@ def is_async(fn: Callable[..., Any]) -> bool:
 
 def _nothing() -> None:
     pass
+
+
+def soon(
+    loop: "AbstractEventLoop", fn: Callable[[], object], context: Context | None = None
+) -> None:
+    """From any thread. The loop's own makes no system call, which would lose it its turn."""
+    from asyncio import _get_running_loop
+
+    schedule = loop.call_soon if _get_running_loop() is loop else loop.call_soon_threadsafe
+    schedule(fn, context=context)
 
 
 class Bell:
@@ -57,6 +67,7 @@ class Job(Bell):
         self.fn, self.awaits, self.inline, self.nested = fn, awaits, inline, nested
         self.context = copy_context()
         self.started = False
+        self.is_on_thread = False  # of the pool, where nothing can stop it
         self.value: Any = None
         self.error: BaseException | None = None
         self._loop: AbstractEventLoop | None = None
@@ -86,6 +97,7 @@ class Job(Bell):
         elif self.inline and loop is None:
             self.run()
         else:
+            self.is_on_thread = True
             threads.calls.submit(self.run)
 
     def run(self) -> None:
@@ -99,8 +111,9 @@ class Job(Bell):
             self.ring()
 
     def _schedule(self, fn: Callable[[], Awaitable[Any]]) -> None:
+        self.is_on_thread = False
         loop = self._loop or threads.background_loop()
-        loop.call_soon_threadsafe(lambda: loop.create_task(self._await(fn)), context=self.context)
+        soon(loop, lambda: loop.create_task(self._await(fn)), self.context)
 
     async def _await(self, fn: Callable[[], Awaitable[Any]]) -> None:
         import asyncio

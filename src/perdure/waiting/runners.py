@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
 from perdure.waiting import threads
-from perdure.waiting.jobs import Bell, Job, Wait, Work
+from perdure.waiting.jobs import Bell, Job, Wait, Work, soon
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -65,7 +65,7 @@ async def wait(work: Work[T]) -> T:
     import asyncio
 
     loop, woken, context = asyncio.get_running_loop(), asyncio.Event(), copy_context()
-    wake = partial(loop.call_soon_threadsafe, woken.set)
+    wake = partial(soon, loop, woken.set)
     outcome: list[T] = []
     error: BaseException | None = None
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 from perdure.errors import InvalidValueError
@@ -28,12 +29,17 @@ class Handle:
     ) -> None:
         self.journal, self.id, self.lane_name = journal, journal.stream.id, lane
         self.projectors = projectors or {}
-        self._header: JsonObject = {"version": 4, "cwd": _working_folder()} | (header or {})
+        self._given_header = header
+
+    @cached_property
+    def _header(self) -> JsonObject:
+        """Made at the first write, so that getting a handle on an event loop calls no system."""
+        return {"version": 4, "cwd": _working_folder()} | (self._given_header or {})
 
     def lane(self, name: str) -> Self:
         """The same session, seen from another lane."""
         lane = checked_id(name, "lane's name")
-        return type(self)(self.journal, lane, header=self._header, projectors=self.projectors)
+        return type(self)(self.journal, lane, header=self._given_header, projectors=self.projectors)
 
     def linked(self, id: str, lane: str = "main", header: JsonObject | None = None) -> Self:
         """Another session of the same store."""

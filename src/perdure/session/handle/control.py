@@ -1,5 +1,6 @@
 """Talking to an agent at work, from any thread, process or host."""
 
+from collections.abc import Iterator
 from getpass import getuser
 from typing import Any, Literal
 
@@ -67,9 +68,21 @@ class Control(Handle):
             operation.started_at,
             operation.aborting,
             operation.turns,
-            operation.usage,
+            self._spent_in(operation),
             [self._describe(call) for call in operation.open_calls()],
         )
+
+    def spent(self, *, without: str | None = None) -> Usage:
+        """By the open operation or else the last, and its sub-agents but for the session named."""
+        lane = self._read()[1]
+        if lane.operation:
+            return self._spent_in(lane.operation, without)
+        return Usage().plus(lane.last_finish.get("spent", {})) if lane.last_finish else Usage()
+
+    def _spent_in(self, operation: Operation, without: str | None = None) -> Usage:
+        """A sub-agent is charged to its parent as it ends. Until then its own log tells."""
+        children = filter(None, map(self._child, operation.open_calls()))
+        return sum((child.spent() for child in children if child.id != without), operation.usage)
 
     def pending(self) -> list[PendingCall]:
         """The calls that wait for a decision, those of sub-agents included."""
@@ -98,8 +111,7 @@ class Control(Handle):
         )
 
     def _child(self, call: Call) -> "Control | None":
-        id = call.started and call.started.get("childSessionId")
-        return self.linked(id) if id else None
+        return self.linked(call.child_id) if call.child_id else None
 
     # Messages
 
@@ -189,7 +201,9 @@ class Control(Handle):
         self._decide(call_id, {"verdict": "resolve", "result": text}, by)
 
     def _decide(self, call_id: str, choice: JsonObject, by: str | None) -> None:
-        owner, by = self._owner(call_id) or self, checked(by or _user(), "by")
+        owners, by = list(self._owners(call_id)), checked(by or _user(), "by")
+        # Two sub-agents' models may have chosen one id, and then the call that waits is meant.
+        owner = min(owners, key=lambda pair: not pair[1].is_waiting)[0] if owners else self
         is_driven = owner.journal.stream.is_leased(lease_name(owner.lane_name))
 
         def decide(writer: Writer) -> None:
@@ -217,24 +231,24 @@ class Control(Handle):
         owner.commit(decide)
         owner._wake_parent()
 
-    def _owner(self, call_id: str) -> "Control | None":
-        """The session, this one or a sub-agent's, that has this call open."""
+    def _owners(self, call_id: str) -> Iterator[tuple["Control", Call]]:
+        """The open calls with this id, each with its session: this one or a sub-agent's."""
         operation = self._read()[1].operation
         for call in operation.open_calls() if operation else ():
-            child = self._child(call)
-            if owner := child._owner(call_id) if child else call.block["id"] == call_id and self:
-                return owner
-        return None
+            if child := self._child(call):
+                yield from child._owners(call_id)
+            elif call.block["id"] == call_id:
+                yield self, call
 
     def _wake_parent(self) -> None:
         """A parent that waits for this sub-agent has work to do again."""
         link = self.journal.view.header.get("caller")
-        if not link:
+        if not isinstance(link, dict) or not link.keys() >= {"sessionId", "lane"}:
             return
 
         def decide(writer: Writer) -> None:
             for call in writer.operation.open_calls() if writer.lane.operations else ():
-                if call.child_waits and call.started and call.started["childSessionId"] == self.id:
+                if call.child_waits and call.child_id == self.id:
                     writer.note("child", call, waits=False)
 
         parent = self.linked(link["sessionId"], link["lane"])
@@ -243,6 +257,7 @@ class Control(Handle):
             parent._wake_parent()
 
     ain_flight = twin(in_flight)
+    aspent = twin(spent)
     apending = twin(pending)
     aqueued = twin(queued)
     asteer = twin(steer)
@@ -286,7 +301,7 @@ def _require_same(decision: JsonObject, choice: JsonObject) -> None:
     fields = ("verdict", "arguments", "reason", "result")
     if any(decision.get(field) != choice.get(field) for field in fields):
         raise ConflictError(
-            f"Call {decision['toolCallId']!r} was already decided: {decision['by']} chose to "
+            f"Call {decision['toolCallId']!r} was already decided: {decision.get('by')} chose to "
             f"{decision['verdict']} it, and the first decision stands."
         )
 

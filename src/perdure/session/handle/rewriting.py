@@ -174,7 +174,7 @@ def _reply_to(view: SessionView, entry: Record) -> str | None:
 def _require_no_call_to_run(view: SessionView, id: str) -> None:
     for name, operation in view.fold.open_operations().items():
         batch = operation.batch
-        if batch and batch.assistant_id == id and batch.open_calls() and not operation.aborting:
+        if batch and batch.assistant_id == id and batch.unanswered and not operation.aborting:
             raise ConflictError(
                 f"Entry {id!r} has calls that lane {name!r} has yet to finish, and they would run "
                 "with no arguments. Resume the run or abort it first."

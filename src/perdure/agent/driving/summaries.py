@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from perdure.agent.driving.transcript import clip
 from perdure.agent.model import Request
 from perdure.agent.models import Model
-from perdure.agent.transcript import clip
 from perdure.errors import ModelError
 from perdure.plain import JsonObject, encode
 from perdure.session.branch import SessionView, walk

@@ -4,9 +4,18 @@ There is no separate recovery code. A fresh start and a restart both ask `plan`,
 the commit all that can be written now and returns the effects to start once it is durable.
 """
 
-from perdure.agent.actions import Action, Ask, BackOff, Fetch, Interrupt, Known, Plan, Rules
-from perdure.agent.batch import close_calls, plan_calls
 from perdure.agent.entries import write_ending
+from perdure.agent.planning.actions import (
+    Action,
+    Ask,
+    BackOff,
+    Fetch,
+    Interrupt,
+    Known,
+    Plan,
+    Rules,
+)
+from perdure.agent.planning.batch import close_calls, plan_calls
 from perdure.plain import JsonObject
 from perdure.session.operation import Operation, Step
 from perdure.session.writer import Writer
@@ -30,15 +39,13 @@ def _next(writer: Writer, rules: Rules, known: Known) -> Plan:
         return _land(writer, "initial")
     if operation.aborting or known.closing:
         return _close(writer, rules, known)
-    if known.asking:
-        return []
     if operation.kind == "compaction":
         return _compaction(writer, rules, known)
     if operation.kind == "navigation":
         return _navigation(writer, rules, known)
     if operation.deferred:
         return [] if known.fetched else [Fetch(operation.deferred)]
-    if operation.open_calls():
+    if operation.has_open_calls:
         return plan_calls(writer, rules, known)
     if operation.step and not operation.step.has_landed:
         return _retry(writer, rules, known, operation.step)
@@ -109,11 +116,14 @@ def _retry(writer: Writer, rules: Rules, known: Known, step: Step) -> Plan:
     """The last attempt failed or was cut off. The count is in the log, so it survives restarts."""
     operation, tries = writer.operation, step.attempt - step.forgiven
     error = step.error or {"message": "The process ended during the request.", "retry": True}
+    if reached := rules.limits.exceeded(operation, writer.now):
+        return _finish(writer, "failed", reached)
     if error.get("overflow") and step.kind == "assistant" and not operation.overflow_used:
         return _ask(writer, rules, "compaction", reason="overflow")
     if error.get("retry") and tries < rules.max_attempts:
         if step.error and known.waited_for != (step.result_id, step.attempt):
-            seconds = max(error.get("after", 0), min(rules.retry_delay * 2 ** (tries - 1), 60))
+            doubled = min(rules.retry_delay * 2 ** min(tries - 1, 30), 60)
+            seconds = max(error.get("after") or 0, doubled)
             return [BackOff(seconds, (step.result_id, step.attempt))]
         same = None if step.kind == "assistant" else step.result_id
         return _ask(
@@ -154,12 +164,12 @@ def _navigation(writer: Writer, rules: Rules, known: Known) -> Plan:
 def _close(writer: Writer, rules: Rules, known: Known) -> Plan:
     """End an operation that was aborted, or that a new prompt has overtaken."""
     operation = writer.operation
-    if known.asking or known.running:
+    if known.running:
         return [Interrupt()]
     if operation.deferred and not known.cancelled_deferred:
         return [Fetch(operation.deferred, cancel=True)]
-    if operation.open_calls():
-        return close_calls(writer, rules)
+    if operation.has_open_calls:
+        return close_calls(writer, rules, known)
     if not operation.aborting:
         return _finish(writer, "interrupted")
     _land(writer, "write")

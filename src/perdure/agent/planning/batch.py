@@ -3,7 +3,8 @@
 | the call has       | and                              | so it                               |
 | ------------------ | -------------------------------- | ----------------------------------- |
 | a person's result  |                                  | gets that result                    |
-| started, no result | its tool is safe                 | runs again, a few times at most     |
+| started, no result | it never began, or still runs    | runs, or is waited for              |
+|                    | its tool is safe                 | runs again, a few times at most     |
 |                    | its tool has `recover`           | asks the outside world              |
 |                    | neither                          | is told to the model as unknown     |
 | not started        | it was denied, blocked or is bad | gets an error                       |
@@ -14,8 +15,8 @@
 
 from typing import Any
 
-from perdure.agent.actions import Action, Known, Plan, Rules, Run, Verdict, Vet
 from perdure.agent.entries import call_print, told, write_result, write_unknown
+from perdure.agent.planning.actions import Action, Known, Plan, Rules, Run, Verdict, Vet
 from perdure.agent.tools import Tool
 from perdure.effects.policy import MAX_CRASHES
 from perdure.plain import JsonObject
@@ -26,41 +27,49 @@ TRUNCATED = "The reply was cut off by the output limit, so this call was not run
 
 
 def plan_calls(writer: Writer, rules: Rules, known: Known) -> Plan:
-    batch, actions = writer.operation.batch, list[Action]()
-    room = rules.max_parallel_tools - len(known.running)
-    for call in batch.open_calls() if batch else ():
+    batch, actions, is_held_up = writer.operation.batch, list[Action](), False
+    assert batch
+    for call in batch.open_calls():
+        if len(known.running) + len(actions) >= rules.max_parallel_tools:
+            break
         if call.index in known.running or _decided(writer, call):
             continue
-        action: Action | None = None
-        if call.started:
-            action = _restart(writer, rules, known, call) if room > 0 else None
-        elif batch and batch.truncated:
-            write_result(writer, call, told(TRUNCATED))
-        elif call.is_waiting:
-            pass
-        elif verdict := known.verdicts.get((call.index, call.decision is not None)):
-            action = _start(writer, rules, call, verdict, has_room=room > 0)
-        else:
-            action = Vet(call)
-        if action:
+        if is_held_up and not (call.started or call.decision):
+            continue
+        if action := _plan_call(writer, rules, known, call, batch.truncated):
             actions.append(action)
         # One at a time means in order, so then a call that waits holds up those after it.
-        if action or (rules.max_parallel_tools == 1 and _now(writer, call).is_waiting):
-            room -= 1
-    return actions if writer.operation.open_calls() else None
+        elif rules.max_parallel_tools == 1 and _now(writer, call).is_waiting:
+            is_held_up = True
+    return actions if writer.operation.has_open_calls else None
 
 
-def close_calls(writer: Writer, rules: Rules) -> Plan:
-    """Give every call a result, once the sub-agents among them have ended."""
+def _plan_call(
+    writer: Writer, rules: Rules, known: Known, call: Call, is_truncated: bool
+) -> Action | None:
+    if call.started:
+        return _restart(writer, rules, known, call)
+    if is_truncated:
+        write_result(writer, call, told(TRUNCATED))
+    elif not call.is_waiting:
+        verdict = known.verdicts.get((call.index, call.decision is not None))
+        return _start(writer, rules, call, verdict) if verdict else Vet(call)
+    return None
+
+
+def close_calls(writer: Writer, rules: Rules, known: Known) -> Plan:
+    """Give every call a result, once the sub-agents and the strays among them have ended."""
     actions = list[Action]()
     for call in writer.operation.open_calls():
         tool = rules.tools.get(call.block["name"])
         if _decided(writer, call):
             continue
-        if not call.started:
-            write_result(writer, call, told("The run was aborted, so this call was not run."))
-        elif tool and tool.agent and "childSessionId" in call.started:
+        if tool and tool.agent and call.child_id:
             actions.append(Run(call.index, "close"))
+        elif not call.started or (call.is_untouched and "key" not in call.started):
+            write_result(writer, call, told("The run was aborted, so this call was not run."))
+        elif tool and known.is_stray(call.started["resultEntryId"]):
+            actions.append(Run(call.index, "rejoin"))
         else:
             write_unknown(writer, call, "the call was interrupted")
     return actions or None
@@ -70,7 +79,8 @@ def arguments_of(call: Call) -> JsonObject:
     if call.started:
         arguments: JsonObject = call.started["effectiveArgs"]
         return arguments
-    return (call.decision or {}).get("arguments", call.block.get("arguments")) or {}
+    changed = call.decision.get("arguments") if call.decision else None
+    return (call.block.get("arguments") if changed is None else changed) or {}
 
 
 def _now(writer: Writer, call: Call) -> Call:
@@ -86,20 +96,28 @@ def _decided(writer: Writer, call: Call) -> bool:
     if decision["verdict"] == "resolve":
         write_result(writer, call, told(decision["result"], is_error=False))
     else:
-        reason = f": {decision['reason']}" if decision["reason"] else "."
+        reason = f": {decision['reason']}" if decision.get("reason") else "."
         write_result(writer, call, told(f"A person denied this call, so it was not run{reason}"))
     return True
 
 
 def _restart(writer: Writer, rules: Rules, known: Known, call: Call) -> Run | None:
     tool, started = rules.tools.get(call.block["name"]), call.started or {}
-    if tool and tool.agent and "childSessionId" in started:  # a child always resumes
+    if tool and tool.agent and call.child_id:  # a child always resumes
         if call.child_waits:
             if call.index in known.visited:
                 return None
             writer.note("child", call, waits=False)
         return Run(call.index, "run")
-    then = tool.policy.after_unknown(started.get("replay", "never")) if tool else "stop"
+    if tool is None or tool.agent:
+        write_unknown(writer, call, "the call was interrupted, and its tool has changed")
+        return None
+    if known.is_stray(started["resultEntryId"]):
+        return Run(call.index, "rejoin")
+    if call.is_untouched:
+        writer.note("rerun", call)
+        return Run(call.index, "run", is_first=True)
+    then = tool.policy.after_unknown(started.get("replay", "never"))
     if then == "stop":
         write_unknown(writer, call, "the call was interrupted before it returned")
     elif call.reruns >= MAX_CRASHES:
@@ -110,23 +128,20 @@ def _restart(writer: Writer, rules: Rules, known: Known, call: Call) -> Run | No
     return None
 
 
-def _start(
-    writer: Writer, rules: Rules, call: Call, verdict: Verdict, *, has_room: bool
-) -> Run | None:
+def _start(writer: Writer, rules: Rules, call: Call, verdict: Verdict) -> Run | None:
     block, arguments = call.block, arguments_of(call)
     if verdict.result:
         write_result(writer, call, verdict.result)
         return None
-    tool, unknown = rules.tools[block["name"]], writer.fold.unknown
-    same = call_print(tool.name, arguments) if unknown else ""
-    earlier_key = unknown.get(same)
+    tool, batch = rules.tools[block["name"]], writer.operation.batch
+    assert batch
+    same = call_print(tool.name, arguments) if writer.fold.has_unknown else None
+    earlier_key = same and writer.unknown_key(same)
     if not call.decision:
         in_doubt = call.in_doubt or writer.lane.in_doubt
         if reason := _why_wait(tool, verdict.needs_approval, bool(earlier_key), in_doubt):
             writer.note("held", call, reason=reason, **({"repeats": same} if earlier_key else {}))
             return None
-    if not has_room or not (batch := writer.operation.batch):
-        return None
     fields = {
         "assistantEntryId": batch.assistant_id,
         "toolIndex": call.index,
@@ -141,8 +156,9 @@ def _start(
     elif earlier_key:
         fields["key"] = earlier_key
     writer.progress("tool_started", **fields)
-    must_ask = earlier_key and tool.policy.after_unknown(tool.policy.replay) == "recover"
-    return Run(call.index, "recover" if must_ask else "run")
+    if earlier_key and tool.policy.after_unknown(tool.policy.replay) == "recover":
+        return Run(call.index, "recover")
+    return Run(call.index, "run", is_first=True)
 
 
 def _why_wait(

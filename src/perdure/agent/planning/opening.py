@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from perdure.agent.options import IfBusy
 from perdure.errors import BusyError, ConflictError, InvalidValueError
 from perdure.log import Record
 from perdure.plain import JsonObject
@@ -16,7 +17,6 @@ from perdure.session.handle.control import require_not_withdrawn, takes_messages
 from perdure.session.operation import Operation
 from perdure.session.writer import Writer
 
-IfBusy: TypeAlias = Literal["raise", "queue", "steer"]
 # Drive the open operation; close it and ask again; ask again soon; another driver has the
 # message; or the `operation_finished` record of the run that already dealt with it.
 Opening: TypeAlias = Literal["drive", "close", "again", "queued"] | Record
@@ -40,14 +40,8 @@ class Prompt(msgspec.Struct, frozen=True):
             target = None
             if run_id is None and operation and may_drive and not _has_pending_work(operation):
                 return "close"
-        elif (
-            target
-            and operation
-            and may_drive
-            and not self.has_id
-            and _began_with(operation, target)
-        ):
-            target = None if not operation.aborting else target
+        elif target and operation and may_drive and self._repeats(operation, target):
+            target = None
         if not may_drive and self.if_busy == "raise":
             raise busy(writer)
         if operation is None:
@@ -62,6 +56,13 @@ class Prompt(msgspec.Struct, frozen=True):
             _require_no_pending_work(writer, operation)
             return "close"
         return "drive" if may_drive else "queued"
+
+    def _repeats(self, operation: Operation, target: JsonObject) -> bool:
+        """With no id, the same words mean the same run."""
+        if self.has_id or operation.aborting:
+            return False
+        first = (operation.intent.get("originalPrompt") or [{}])[-1]
+        return isinstance(first, dict) and first.get("content") == target["message"].get("content")
 
     def submit(self, writer: Writer) -> Opening:
         """Leave the run, or the message, for a worker."""
@@ -142,13 +143,6 @@ def _run_of(writer: Writer, entry_id: str) -> str | None:
         carrier["id"] if carrier["type"] == "operation_started" else carrier.get("runId")
     )
     return run_id
-
-
-def _began_with(operation: Operation, target: JsonObject) -> bool:
-    prompts = operation.intent.get("originalPrompt") or [{}]
-    return isinstance(prompts[-1], dict) and prompts[-1].get("content") == target["message"].get(
-        "content"
-    )
 
 
 def _has_pending_work(operation: Operation) -> bool:

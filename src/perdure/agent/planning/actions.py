@@ -35,8 +35,8 @@ class Known(msgspec.Struct):
     """What only the live driver knows. Losing it in a crash costs nothing."""
 
     is_too_long: Callable[[Writer], bool]
+    is_stray: Callable[[str], bool]  # this process began that result's call, and kept track of it
     closing: bool = False  # a new prompt has overtaken the operation
-    asking: bool = False
     running: set[int] = set()  # of the batch's calls, by index
     verdicts: dict[tuple[int, bool], Verdict] = {}  # a decision may change a call's arguments
     visited: set[int] = set()  # sub-agents that this driver has already looked in on
@@ -75,11 +75,13 @@ class Vet(msgspec.Struct, frozen=True):
 class Run(msgspec.Struct, frozen=True):
     """Start a call, whose `tool_started` is in this commit or an earlier one.
 
-    `recover` asks the outside world first. `close` ends a sub-agent's run.
+    `recover` asks the outside world first. `close` ends a sub-agent's run. `rejoin` waits for a
+    call that an earlier driver in this process left running.
     """
 
     index: int
-    how: Literal["run", "recover", "close"]
+    how: Literal["run", "recover", "close", "rejoin"]
+    is_first: bool = False  # nothing has been done for this intent yet
 
 
 class Interrupt(msgspec.Struct, frozen=True):

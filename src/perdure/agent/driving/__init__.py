@@ -1,0 +1,1 @@
+"""Carries out what the planner asks for, while holding the lane."""

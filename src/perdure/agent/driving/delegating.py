@@ -1,0 +1,74 @@
+"""A call of a sub-agent: a run in a linked session, on what is left of its parent's limits."""
+
+from typing import TYPE_CHECKING
+
+from perdure.agent.driving.scene import Scene
+from perdure.agent.entries import told
+from perdure.agent.options import Limits
+from perdure.agent.result import Result
+from perdure.ids import now_ms
+from perdure.plain import JsonObject, encode
+from perdure.session.totals import Usage
+from perdure.waiting import Work, pause
+
+if TYPE_CHECKING:
+    from perdure.agent.agent import Agent
+
+
+class Delegation:
+    def __init__(self, scene: Scene, agent: "Agent", started: JsonObject) -> None:
+        parent, header = scene.session, scene.session.journal.view.header
+        inherited = {name: header[name] for name in ("cwd", "metadata") if name in header}
+        caller = {"sessionId": parent.id, "lane": parent.lane_name}
+        self.child = parent.linked(started["childSessionId"], header=inherited | {"caller": caller})
+        self._scene, self._agent, self._started = scene, agent, started
+        self._operation = scene.operation
+
+    def run(self) -> Work[Result]:
+        scene = self._scene
+        while True:
+            result = yield from self._agent.work(
+                self.child,
+                self._started["effectiveArgs"].get("prompt"),
+                id=self._started["resultEntryId"],
+                if_busy="queue",
+                deps=scene.deps,
+                limits=self._limits,
+                guard=self._guard if scene.guard else None,
+                for_workers=False,
+            )
+            if result.status != "queued":
+                return result
+            yield from pause(0.05)  # another driver has it, perhaps one that is letting go
+
+    def close(self) -> Work[Result]:
+        if not self.child.info().exists:
+            return Result(status="aborted", session_id=self.child.id)
+        self.child.abort()
+        return (yield from self.run())
+
+    def _limits(self) -> Limits:
+        """Its turns are its own. All else counts against the parent, as its siblings' work does."""
+        limits, now = self._scene.limits(), now_ms()
+        spent = Usage() if limits.tokens is None and limits.cost is None else self._by_others()
+        own = self.child.journal.view.fold.lanes["main"].operation
+        before_ms = self._operation.elapsed_ms(now) - (own.elapsed_ms(now) if own else 0)
+        return limits.less(spent, max(0, before_ms) / 1000)
+
+    def _guard(self, spent: Usage) -> None:
+        assert self._scene.guard
+        self._scene.guard(self._by_others() + spent)
+
+    def _by_others(self) -> Usage:
+        return self._scene.session.spent(without=self.child.id)
+
+
+def report(agent: "Agent", result: Result) -> JsonObject:
+    """A sub-agent's result, as the fields of its call's."""
+    details = {"details": {"sessionId": result.session_id}}
+    if result.status != "completed":
+        return told(f"The sub-agent {result.status}. {result.error or ''}".strip()) | details
+    text = result.text
+    if agent.output and result.output is not None:
+        text = encode(agent.output.codec.dump(result.output)).decode()
+    return told(text, is_error=False) | details
