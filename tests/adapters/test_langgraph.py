@@ -1,5 +1,7 @@
 import asyncio
 import operator
+import random
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
@@ -203,6 +205,48 @@ def test_plain_dicts_in_the_messages_channel_are_shown(store):
         graph.invoke({"messages": [{"role": "user", "content": "Hi"}]}, THREAD, durability="sync")
     assert graph.get_state(THREAD).values["messages"][1::2] == [reply, reply]
     assert shown(store) == ["Hi", "Hello"] * 2
+
+
+class Lagging(PerdureSaver):
+    """Lets the calls that LangGraph makes in the background overtake each other."""
+
+    pick = random.Random(1)
+
+    def put(self, *args):
+        time.sleep(self.pick.random() / 200)
+        return super().put(*args)
+
+    def put_writes(self, *args, **kwargs):
+        time.sleep(self.pick.random() / 100)
+        super().put_writes(*args, **kwargs)
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize(
+    "channel", [add_messages, operator.add, delta(3), delta(1000)], ids=["list", "add", "3", "1000"]
+)
+@pytest.mark.parametrize(
+    "made", [AIMessage, lambda text: ("ai", text), lambda text: {"role": "ai", "content": text}]
+)
+def test_the_conversation_is_whole_and_in_order_however_calls_arrive(
+    tmp_path, durability, channel, made
+):
+    words = ["a", "b", "b", "c", "a", "go"]
+    nodes = [(f"n{n}", lambda _, w=word: {"messages": [made(w)]}) for n, word in enumerate(words)]
+    graph = StateGraph(state_with(channel)).add_sequence(nodes).add_edge(START, "n0")
+    with perdure.open(tmp_path) as store:
+        for _ in range(2):
+            graph.compile(Lagging(store)).invoke(say("go"), THREAD, durability=durability)
+        assert shown(store) == ["go", *words] * 2
+
+
+def test_a_list_that_is_trimmed_still_shows_each_message(store):
+    channel = lambda old, new: (old + new)[-2:]  # noqa: E731
+    graph = StateGraph(state_with(channel)).add_node("idle", lambda _: {})
+    graph = graph.add_edge(START, "idle").compile(PerdureSaver(store))
+    for word in "abcda":
+        graph.invoke(say(word), THREAD)
+    assert shown(store) == list("abcda")
 
 
 def test_nothing_is_stored_behind_the_back_of_a_serializer_that_encrypts(tmp_path):

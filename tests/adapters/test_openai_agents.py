@@ -20,7 +20,9 @@ from agents.mcp import MCPServerStdio
 from agents.testing import ScriptedModel, assistant_message, function_call
 
 import perdure
+from perdure.adapters import items as stored_items
 from perdure.adapters.openai_agents import PerdureSession, durable
+from tests.adapters.stopping import Stop, stop_after_storage
 
 ITEMS = [
     {"role": "user", "content": "Hi \ud800\0"},
@@ -80,6 +82,25 @@ async def test_a_batch_with_one_bad_item_adds_nothing(store):
     assert await session.get_items() == []
 
 
+@pytest.mark.anyio
+async def test_a_read_starts_over_when_another_process_replaces_the_session(
+    store, location, monkeypatch
+):
+    items, walk = [{"role": "user", "content": "new"}], stored_items.newest_first
+    await PerdureSession(store, "s").add_items([ITEMS[0]])
+
+    def overtaken(*args):
+        monkeypatch.undo()
+        with perdure.open(location) as other:
+            asyncio.run(PerdureSession(other, "s").clear_session())
+            asyncio.run(PerdureSession(other, "s").add_items(items))
+        store.session("s").messages()
+        return walk(*args)
+
+    monkeypatch.setattr(stored_items, "newest_first", overtaken)
+    assert await PerdureSession(store, "s").get_items() == items
+
+
 def call(name, id="c1", **arguments):
     return function_call(name, arguments, call_id=id)
 
@@ -109,10 +130,6 @@ async def test_a_run_with_a_handoff_leaves_what_it_leaves_in_sqlite(store):
             assert result.last_agent.name == "billing"
         assert await ours.get_items() == await theirs.get_items()
     assert [m.text for m in store.session("s").messages(3)] == ["paid 7", "paid 8", "Both paid"]
-
-
-class Stop(BaseException):
-    """Ends a run as Ctrl-C does."""
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -255,6 +272,79 @@ def test_a_model_given_by_name_is_looked_up_and_recorded(store):
 
     assert store.run(answer, id="r") == "small"
     assert [step.name for step in store.get_run("r").steps()] == ["a: model"]
+
+
+def test_a_tool_that_is_added_later_is_refused_until_it_is_a_step(store):
+    refund = function_tool(cut_off_once(keys := []))
+    model = ScriptedModel([[call("refund")]])
+    agent = durable(Agent(name="a", model=model)).clone(tools=[refund])
+
+    @perdure.workflow
+    async def answer() -> None:
+        await Runner.run(agent, "go")
+
+    with pytest.raises(perdure.InvalidValueError, match="refund is not a step"):
+        store.run(answer)
+    agent = durable(agent)
+    for error in (Stop, perdure.UnknownOutcomeError):
+        with pytest.raises(error):
+            store.run(answer, id="r")
+    assert len(keys) == 1
+
+
+def test_a_call_that_timed_out_has_an_unknown_outcome(store):
+    keys = []
+
+    @function_tool(timeout=0.5)
+    async def refund() -> str:
+        keys.append(perdure.current().key)
+        await asyncio.sleep(60)
+
+    model = ScriptedModel([[call("refund")], [call("refund", "c2")], [assistant_message("done")]])
+    agent = durable(Agent(name="a", model=model, tools=[refund]))
+
+    @perdure.workflow
+    async def answer() -> str:
+        return (await Runner.run(agent, "go")).to_input_list()[-2]["output"]
+
+    with pytest.raises(perdure.UnknownOutcomeError):
+        store.run(answer)
+    assert len(keys) == 1
+
+
+def test_a_workflow_that_rewrites_its_session_loses_nothing_in_a_crash(store):
+    session, stops = PerdureSession(store, "s"), [Stop]
+    asyncio.run(session.add_items(items := [{"role": "user", "content": word} for word in "abc"]))
+
+    @perdure.workflow
+    async def shorten() -> None:
+        kept = (await session.get_items())[1:]
+        await session.clear_session()
+        if stops:
+            raise stops.pop()
+        await session.add_items(kept)
+
+    with pytest.raises(Stop):
+        store.run(shorten, id="r")
+    store.run(shorten, id="r")
+    assert asyncio.run(session.get_items()) == items[1:]
+
+
+@pytest.mark.parametrize("name", ["pop_item", "clear_session"])
+def test_a_step_that_is_repeated_takes_off_nothing_more(store, monkeypatch, name):
+    session = PerdureSession(store, "s")
+    a, b, c = ({"role": "user", "content": word} for word in "abc")
+    asyncio.run(session.add_items([a, b]))
+
+    @perdure.workflow
+    async def take() -> dict | None:
+        return await getattr(session, name)()
+
+    stop_after_storage(monkeypatch, lambda: store.run(take, id="r"))
+    asyncio.run(session.add_items([c]))
+    taken, left = (b, [a, c]) if name == "pop_item" else (None, [c])
+    assert store.run(take, id="r") == taken
+    assert asyncio.run(session.get_items()) == left
 
 
 def test_a_tool_that_cannot_be_wrapped_is_refused():

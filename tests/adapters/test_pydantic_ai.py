@@ -13,6 +13,7 @@ from pydantic_ai import (
     SystemPromptPart,
     TextPart,
     ThinkingPart,
+    Tool,
     ToolCallPart,
     ToolReturnPart,
     UserError,
@@ -29,6 +30,7 @@ import perdure
 from perdure.adapters.pydantic_ai import PerdureConversationStore, PerdureDurability
 from perdure.ids import new_id
 from perdure.workflows.fold import RUNS
+from tests.adapters.stopping import Stop, stop_after_storage
 
 
 class Engine:
@@ -76,10 +78,6 @@ class TestDurableEngine(DurableEngineSuite):
         return Engine(store)
 
 
-class Stop(BaseException):
-    """Ends a run as Ctrl-C does."""
-
-
 def agent_with(tool, *calls, **options):
     def model(messages, _):
         if len(messages) == 1:
@@ -96,6 +94,55 @@ def workflow_of(agent):
         return (await agent.run("go")).output
 
     return answer
+
+
+@pytest.mark.parametrize("can_recover", [True, False])
+def test_a_call_that_timed_out_is_not_simply_repeated(store, can_recover):
+    keys, stops = [], [Stop]
+
+    async def refund() -> str:
+        keys.append(perdure.current().key)
+        await asyncio.sleep(60)
+
+    def model(messages, _):
+        if len(messages) == 3 and stops:
+            raise stops.pop()
+        if len(messages) < 5:
+            return ModelResponse([ToolCallPart("refund", {})])
+        return ModelResponse([TextPart(messages[-1].parts[0].content)])
+
+    durability = PerdureDurability(recover={"refund": str} if can_recover else None)
+    tools = [Tool(refund, timeout=0.05)]
+    answer = workflow_of(
+        Agent(FunctionModel(model), name="a", tools=tools, capabilities=[durability])
+    )
+    with pytest.raises(Stop):
+        store.run(answer, id="r")
+    store.get_run("r").signal("repeat refund", False)
+    assert (keys[0] if can_recover else "was not repeated") in store.run(answer, id="r")
+    assert len(keys) == 1
+
+
+@pytest.mark.parametrize("deletes", [True, False])
+def test_a_change_of_a_conversation_can_be_repeated(store, monkeypatch, deletes):
+    conversations = PerdureConversationStore(store)
+    messages = [ModelRequest([UserPromptPart("Hi")])]
+    asyncio.run(conversations.save(Conversation(conversation_id="c", messages=messages)))
+    options = {"expected_revision": asyncio.run(conversations.read_record("c")).revision}
+
+    @perdure.workflow
+    async def change() -> None:
+        if deletes:
+            await conversations.delete_record("c", **options)
+        else:
+            await conversations.write_details(
+                "c", {"title": "New"}, expected={"title": None}, **options
+            )
+
+    stop_after_storage(monkeypatch, lambda: store.run(change, id="r"))
+    store.run(change, id="r")
+    titles = [record.title for record in asyncio.run(conversations.read_records())]
+    assert titles == ([] if deletes else ["New"])
 
 
 def test_of_parallel_tools_only_the_one_that_was_cut_off_is_in_doubt(store):

@@ -7,6 +7,7 @@ from perdure.adapters import items, needing
 from perdure.adapters.sessions import Sessions, note_of
 from perdure.plain import Json, checked
 from perdure.session import keys
+from perdure.session.branch import SessionView
 from perdure.session.writer import Writer
 from perdure.store import Store
 from perdure.store.sessions import SessionSummary
@@ -58,11 +59,10 @@ class PerdureSessionStore(SessionStore):
             self._sessions.note(writer, after)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
-        def load() -> list[SessionStoreEntry] | None:
-            view = self._sessions.read(_id_of(key))
+        def load(view: SessionView) -> list[SessionStoreEntry] | None:
             return [stored.item for stored in items.newest_first(view, FRAMEWORK)][::-1] or None
 
-        return await offload(load)
+        return await offload(self._sessions.look, _id_of(key), load)
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         return [
@@ -75,7 +75,7 @@ class PerdureSessionStore(SessionStore):
             return [
                 note | {"mtime": each.updated}
                 for each in self._main_transcripts(project_key)
-                if (note := note_of(self._sessions.read(each.id)))
+                if (note := self._sessions.look(each.id, note_of))
             ]
 
         return await offload(summaries)

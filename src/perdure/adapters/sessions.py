@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from perdure.errors import ConflictError
+from perdure.errors import ConflictError, NotFoundError
 from perdure.log import Moved, lines
 from perdure.plain import Json, JsonObject
 from perdure.session.branch import SessionView, walk
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 # Its leaf holds what a framework keeps beside the conversation, so no search is needed for it.
 NOTES = "notes"
+TRIES = 10
 
 
 class Sessions:
@@ -36,6 +37,13 @@ class Sessions:
     def read(self, id: str) -> SessionView:
         return self.owned(self.session(id).journal.read())
 
+    def look(self, id: str, find: Callable[[SessionView], T]) -> T:
+        """`find` starts over if another process rewrites or deletes the session under it."""
+        for _ in range(TRIES):
+            with suppress(Moved):
+                return find(self.read(id))
+        return find(self.read(id))
+
     def commit(self, id: str, decide: Callable[[Writer], T], **metadata: Json) -> T:
         def checked(writer: Writer) -> T:
             self.owned(writer.draft.view)
@@ -48,19 +56,19 @@ class Sessions:
 
     def rewrite(self, id: str, change: Callable[[SessionView], list[JsonObject] | None]) -> None:
         """Replace a session's lines, or with None the session, losing no write made meanwhile."""
-        journal = self.session(id).journal
-        if journal.stream.stamp() is None:  # asked before the lock, which would create the store
-            change(self.read(id))
-            return
-        while True:
-            with suppress(Moved), journal.mutex, journal.stream.turn():
-                stamp, view = journal.stream.stamp(), self.read(id)
-                records = change(view)
-                if stamp and records is None:
-                    journal.delete(stamp)
-                elif stamp and records is not None:
-                    journal.replace(stamp, view.header, records)
-                return
+        session = self.session(id)
+
+        def replace(stamp: str) -> None:
+            view = self.read(id)
+            if (records := change(view)) is None:
+                session.journal.delete(stamp)
+            else:
+                session.journal.replace(stamp, view.header, records)
+
+        try:
+            session._rewrite(replace)
+        except NotFoundError:
+            change(self.read(id))  # it may object to the absence
 
     def owned(self, view: SessionView) -> SessionView:
         if view.position and (view.header.get("metadata") or {}).get("framework") != self.framework:

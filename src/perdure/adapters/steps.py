@@ -23,6 +23,10 @@ Body: TypeAlias = Callable[[], Awaitable[Json]]
 _KEY = "perdure_key"  # on the exception of a call that may have had its effect
 
 
+class NotRepeated(ToolError):
+    """A person has refused the repeat of a call that may have had its effect."""
+
+
 class _Doubts:
     """The keys of a run's calls that raised and may have had their effect, by fingerprint."""
 
@@ -87,7 +91,7 @@ class Tools:
         recover, earlier = recording(self._recover.get(name), dump), doubts.told.pop(call, None)
         if earlier and not recover and await await_signal(f"repeat {name}") is not True:
             doubts.told[call] = earlier
-            raise ToolError(f"The call of {name} may have had its effect, and was not repeated.")
+            raise NotRepeated(f"The call of {name} may have had its effect, and was not repeated.")
 
         async def ask(key: str) -> Json:
             return await _called(recover, earlier or key) if recover else None

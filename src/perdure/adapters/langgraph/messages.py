@@ -61,14 +61,14 @@ def rebuilt(fields: JsonObject) -> BaseMessage:
     return CLASSES[fields["type"]](**fields)
 
 
-def nameless(item: Any) -> BaseMessage | None:
-    """The message that an item such as `("user", "Hi")` stands for, unless it has an id."""
-    if type(item) in (tuple, dict, str):
+def standing_for(item: Any) -> BaseMessage | None:
+    """The message that an item such as `("user", "Hi")` stands for."""
+    if type(item) in (tuple, list, dict, str):
         try:
             (item,) = convert_to_messages([item])
         except (ValueError, LookupError, TypeError, NotImplementedError):
             return None
-    return item if type(item) in TYPES and item.id is None else None
+    return item if isinstance(item, BaseMessage) else None
 
 
 def outline(value: Any) -> JsonObject | None:

@@ -21,9 +21,9 @@ def pruned(
     needed = _with_delta_history(thread, kept, deltas_of)
     keys: set[str] = set()
     for place in needed:
-        nodes = [*(thread.checkpoint(*place) or {})["values"].values()]
+        checkpoint = thread.checkpoint(*place) or {}
+        nodes = [*checkpoint["values"].values(), *checkpoint.get("shown", ())]
         nodes += [node for writes in thread.writes(*place) for _, _, node in writes["writes"]]
-        nodes += [key for writes in thread.writes(*place) for key in writes.get("shown", ())]
         for node in nodes:
             for key in keys_in(node, thread, keys):
                 keys.add(key)

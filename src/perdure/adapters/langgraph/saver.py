@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from os import urandom
+from random import Random
 from typing import Any, TypeVar, overload
 
 from langchain_core.runnables import RunnableConfig
@@ -22,6 +22,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from perdure.adapters.langgraph.guard import Guard
 from perdure.adapters.langgraph.pruning import pruned
+from perdure.adapters.langgraph.showing import can_show, show_news
 from perdure.adapters.langgraph.thread import CHECKPOINT, WRITES, Thread, Threads
 from perdure.adapters.langgraph.values import Encoder, Node, decode
 from perdure.adapters.steps import Recover
@@ -35,6 +36,8 @@ from perdure.store import Store
 from perdure.waiting import offload, twin
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
+
+_random = Random()  # of our own, since users seed the shared one
 
 Place = tuple[str, str]  # a checkpoint's namespace and id
 
@@ -50,7 +53,7 @@ class PerdureSaver(BaseCheckpointSaver[str]):
     def get_next_version(self, current: str | None, channel: None) -> str:
         """The random part keeps the versions on two forks apart."""
         count = "0" * 10 if current is None else str(current).partition(".")[0]
-        return f"{int(count) + 1:0{len(count)}}.{urandom(4).hex()}"
+        return f"{int(count) + 1:0{len(count)}}.{_random.getrandbits(32):08x}"
 
     @overload
     def guard(self, fn: Fn, /) -> Fn: ...
@@ -176,10 +179,12 @@ class PerdureSaver(BaseCheckpointSaver[str]):
             parent = thread.checkpoint(namespace, parent_id)
             _follow(parent, thread, writer)
             encoder, values = Encoder(thread, writer, self.serde), {}
+            given = checkpoint["channel_values"]
+            shown = show_news(given, namespace, parent, thread, encoder, self.serde)
             before = (
                 self._decode(parent["checkpoint"], thread)["channel_versions"] if parent else {}
             )
-            for channel, value in checkpoint["channel_values"].items():
+            for channel, value in given.items():
                 version = checkpoint["channel_versions"].get(channel)
                 is_same = channel not in new_versions and version == before.get(channel, ...)
                 if parent and is_same and channel in parent["values"]:
@@ -195,7 +200,7 @@ class PerdureSaver(BaseCheckpointSaver[str]):
                 "metadata": encoder.whole(get_checkpoint_metadata(config, metadata)),
                 "values": values,
             }
-            writer.record("extension", name=CHECKPOINT, data=data)
+            writer.record("extension", name=CHECKPOINT, data=data | shown)
 
         self._threads.commit(thread_id, write)
         return _config(config, checkpoint["id"])
@@ -218,11 +223,9 @@ class PerdureSaver(BaseCheckpointSaver[str]):
                     if _follow(thread.checkpoint(namespace, id), thread, writer):
                         data["turned"] = True
 
-            encoder = Encoder(thread, writer, self.serde, on_message)
-            if shown := [
-                key for to, value in writes if to == "messages" for key in encoder.show(value)
-            ]:
-                data["shown"] = shown
+            if not (shows := can_show(thread, id, task_id, writes)):
+                data["unshown"] = True
+            encoder = Encoder(thread, writer, self.serde, on_message, shows=shows)
             data["writes"] = [
                 [WRITES_IDX_MAP.get(channel, index), channel, encoder.node(value)]
                 for index, (channel, value) in enumerate(writes)

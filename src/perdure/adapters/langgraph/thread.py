@@ -41,7 +41,7 @@ class Thread:
         self.values: dict[str, bytes] = {}
         # A message is often written without an id, and gets one on its way into a checkpoint.
         self.unnamed: Counter[str] = Counter()
-        self.last_shown: str | None = None  # the key that the newest message has without its id
+        self.unshown: dict[str, list[bytes]] = {}  # writes, until their checkpoint has a child
         self.checkpoints: dict[str, dict[str, bytes]] = {}  # by namespace and id
         self.hidden: set[tuple[str, str]] = set()  # deleted, but a DeltaChannel builds on them
         self.latest: dict[str, str] = {}
@@ -72,6 +72,7 @@ class Thread:
             namespace, id = data["ns"], data["id"]
             self.checkpoints.setdefault(namespace, {})[id] = line
             self.namespaces[id] = namespace
+            self.unshown.pop(data["parent"], None)
             if data.get("hidden"):
                 self.hidden.add((namespace, id))
             else:
@@ -80,6 +81,8 @@ class Thread:
                 self.anchors = {id}
         elif name == WRITES:
             self._writes.setdefault((data["ns"], data["id"]), []).append(line)
+            if data.get("unshown"):
+                self.unshown.setdefault(data["id"], []).append(line)
             if data.get("turned"):
                 self.anchors.add(data["id"])
         elif name == GUARD:
@@ -88,8 +91,7 @@ class Thread:
         elif key := key_of(record):
             self.values[key] = line
             if name != VALUE:
-                self.last_shown = record.get("nameless", key)
-                if self.last_shown == key:
+                if "nameless" not in record:
                     self.unnamed[key] += 1
             elif "named" in data["value"]:
                 nameless = data["value"]["named"]
@@ -132,7 +134,7 @@ class Threads:
     @contextmanager
     def reading(self, id: str) -> Iterator[Thread]:
         with self._using(id) as thread:
-            thread.catch_up(self.sessions.read(id))
+            self.sessions.look(id, thread.catch_up)
             yield thread
 
     def commit(self, id: str, write: Callable[[Thread, Writer], T]) -> T:

@@ -12,7 +12,6 @@ Full pages are gathered into pages of pages, so a list that grows costs what is 
 """
 
 from base64 import b64decode, b64encode
-from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from copy import copy
@@ -65,7 +64,10 @@ def unpacked(data: Json, serde: SerializerProtocol) -> Any:
 
 
 class Encoder:
-    """Adds to one commit whatever the values given to it need and the thread lacks."""
+    """Adds to one commit whatever the values given to it need and the thread lacks.
+
+    A new message with an id joins the conversation. With `shows=False` it stays inside its node.
+    """
 
     def __init__(
         self,
@@ -73,11 +75,13 @@ class Encoder:
         writer: Writer,
         serde: SerializerProtocol,
         on_message: Callable[[], None] = lambda: None,
+        *,
+        shows: bool = True,
     ) -> None:
         self._thread, self._writer, self._serde = thread, writer, serde
-        self._on_message = on_message
+        self._on_message, self._shows = on_message, shows
         self._added: set[str] = set()
-        self._unnamed: Counter[str] = Counter()
+        self._unnamed: dict[str, int] = {}
         self._is_snapshot = False  # it repeats messages, and may give them other ids each time
         self._is_open = is_open(serde)
 
@@ -96,22 +100,14 @@ class Encoder:
             return {"shell": shell, "inner": self.node(getattr(value, field), depth - 1)}
         return self._leaf(value)
 
-    def show(self, written: Any) -> list[str]:
-        """Show the messages with no id that end a write. A DeltaChannel has them nowhere else.
-
-        They cannot be told from earlier ones with the same words. The last counts as new unless
-        it was just shown, and those before it only if their words are.
-        """
-        news: list[tuple[str, JsonObject]] = []
-        for item in reversed(written if type(written) is list else [written]):
-            if not (message := messages.nameless(item)):
-                break
+    def show(self, message: Any) -> Node:
+        """Add a message to the conversation. One with no id is new, even if its words are not."""
+        if message.id is None and type(message) in messages.TYPES:
             fields = messages.fields_of(message) | {"id": None}
             key, stored = messages.key_of(fields), self._stored_fields(type(message), fields)
-            if not (key and stored) or key == self._thread.last_shown or (news and self._has(key)):
-                break
-            news.append((key, stored))
-        return [self._say(key, stored) for key, stored in reversed(news)]
+            if key and stored:
+                return self._say(key, stored)
+        return self.node(message)
 
     def whole(self, value: Any) -> Node:
         """A small value that is unlike any other."""
@@ -132,6 +128,8 @@ class Encoder:
             else self.node(item, depth if type(item) is Send else 0)
             for item in values.copy()
         ]
+        if len(nodes) < PAGE:
+            return {"list": nodes}
         width = PAGE_OF_NUMBERS if _NUMBERS.issuperset(map(type, values)) else PAGE
         pages, tail = self._paged(nodes, "list", width)
         spine: list[Node] = []
@@ -158,7 +156,7 @@ class Encoder:
             return key
         node = self._as_json(value) or _spelled(tag, data)
         if self._is_open and (outline := messages.outline(value)):
-            return self._say(key, outline, value=node)
+            return self._say(key, outline, value=node) if self._shows else node
         return node if len(data) <= INLINE_LEAF_BYTES else self._keep(key, node)
 
     def _message(self, message: Any) -> Node:
@@ -168,18 +166,18 @@ class Encoder:
             return self._leaf(message)
         if self._has(key):
             return key
-        if not self._is_open:
+        if not self._is_open or fields["id"] is None:
             return self._keep(key, _spelled(*self._serde.dumps_typed(message)))
+        if not self._shows:
+            return _spelled(*self._serde.dumps_typed(message))
         if not (stored := self._stored_fields(type(message), fields)):
             return self._leaf(message)
         nameless = messages.key_of(fields | {"id": None}) or key
-        unnamed = self._thread.unnamed[nameless] + self._unnamed[nameless]
+        unnamed = self._thread.unnamed.get(nameless, 0) + self._unnamed.get(nameless, 0)
         if unnamed > 0 or (self._is_snapshot and self._has(nameless)):
-            self._unnamed[nameless] -= 1
+            self._unnamed[nameless] = self._unnamed.get(nameless, 0) - 1
             return self._keep(key, {"named": nameless, "id": fields["id"]})
-        return (
-            self._say(key, stored) if nameless == key else self._say(key, stored, nameless=nameless)
-        )
+        return self._say(key, stored, nameless=nameless)
 
     def _stored_fields(self, cls: Any, fields: JsonObject) -> JsonObject | None:
         copied = self._as_json(messages.without_defaults(cls, fields))
@@ -190,7 +188,7 @@ class Encoder:
         (entry,) = items.split(fields, messages.describe(fields), FRAMEWORK)
         items.add(self._writer, [entry | {"key": key} | extra])
         self._added.add(key)
-        self._unnamed[key] += "nameless" not in extra
+        self._unnamed[key] = self._unnamed.get(key, 0) + ("nameless" not in extra)
         return key
 
     def _keep(self, key: str, node: Node) -> str:

@@ -32,7 +32,7 @@ from pydantic_core import to_jsonable_python
 
 from perdure import plain
 from perdure.adapters.items import exact_copy
-from perdure.adapters.openai_agents.model import RecordedModel
+from perdure.adapters.openai_agents.model import RecordedModel, step_invokers
 from perdure.adapters.steps import Recover, Tools
 from perdure.errors import InvalidValueError
 from perdure.plain import Json
@@ -67,10 +67,11 @@ class _Copier:
     def agent(self, original: Agent[T]) -> Agent[T]:
         if id(original) in self._copies:
             return self._copies[id(original)][1]
-        if isinstance(original.model, RecordedModel):
-            return original
+        model = original.model
+        if not isinstance(model, RecordedModel):
+            model = RecordedModel(original.name, model, self._provider)
         agent = original.clone(
-            model=RecordedModel(original.name, original.model, self._provider),
+            model=model,
             model_settings=original.model_settings,
             tools=[self._tool(tool) for tool in original.tools],
         )
@@ -103,6 +104,8 @@ class _Copier:
             )
         if not isinstance(original, FunctionTool):
             return original  # it runs at the provider, within the model's step
+        if original.on_invoke_tool in step_invokers:
+            return original
         # The SDK would turn an exception into a result, and the step has to know of it.
         raising = set_function_tool_failure_error_function(copy(original), None)
 
@@ -129,6 +132,7 @@ class _Copier:
 
         tool = copy(original)
         tool.on_invoke_tool = invoke
+        step_invokers.add(invoke)
         return tool
 
 

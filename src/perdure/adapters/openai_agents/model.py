@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator
 from functools import cached_property
 from typing import Any, get_args
+from weakref import WeakSet
 
-from agents import Model, ModelProvider, ModelResponse, Usage
+from agents import FunctionTool, Model, ModelProvider, ModelResponse, Usage
 from agents.items import TResponseStreamEvent
 from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from perdure.adapters.steps import model_step
+from perdure.errors import InvalidValueError
 from perdure.plain import Json
 from perdure.workflows import in_workflow
 
@@ -29,6 +31,8 @@ _REPLAYED = (
     "response.failed",
     "error",
 )
+
+step_invokers: WeakSet[Any] = WeakSet()  # the `on_invoke_tool` of each tool that is a step
 
 
 class RecordedModel(Model):
@@ -51,6 +55,7 @@ class RecordedModel(Model):
 
         if not in_workflow():
             return await self._model.get_response(*args, **kwargs)
+        _require_steps(*args, **kwargs)
         reply = await model_step(self._step, body, lambda reply: reply["usage"]["total_tokens"])
         reply["output"] = Response.model_construct(output=reply["output"]).output
         return ModelResponse(**reply | {"usage": _USAGE.validate_python(reply["usage"])})
@@ -60,6 +65,7 @@ class RecordedModel(Model):
         return stream(*args, **kwargs)
 
     async def _recorded_stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        _require_steps(*args, **kwargs)
         live: asyncio.Queue[Any] = asyncio.Queue()
 
         async def body() -> Json:
@@ -90,6 +96,18 @@ class RecordedModel(Model):
 
     async def close(self) -> None:
         await self._model.close()
+
+
+def _require_steps(
+    system_instructions: Any, input: Any, model_settings: Any, tools: Any, *_: Any, **__: Any
+) -> None:
+    """A recorded reply would make a replay call any other tool again."""
+    for tool in tools:
+        if isinstance(tool, FunctionTool) and tool.on_invoke_tool not in step_invokers:
+            raise InvalidValueError(
+                f"The tool {tool.name} is not a step, so a replay would run it again. "
+                "Pass the agent to `durable` after changing or cloning it."
+            )
 
 
 def _dumped(value: BaseModel) -> Json:

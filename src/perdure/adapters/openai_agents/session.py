@@ -11,6 +11,7 @@ from perdure.adapters.steps import storage_step
 from perdure.ids import checked_id
 from perdure.plain import Json, checked
 from perdure.session import keys
+from perdure.session.branch import SessionView
 from perdure.session.writer import Writer
 from perdure.store import Store
 from perdure.waiting import offload
@@ -54,26 +55,23 @@ class PerdureSession:
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Take the newest item off the conversation. It stays in the log, on a branch."""
-        if not in_workflow():
-            return await offload(self._pop, None)
-        leaf = await storage_step("session: read", self._leaf)
-        return await storage_step("session: pop", lambda _: self._pop(leaf)) if leaf else None
+        return await storage_step("session: pop", self._pop)  # type: ignore[no-any-return]
 
     async def clear_session(self) -> None:
-        """Erase the session, with all its branches."""
-        await storage_step("session: clear", lambda _: self._sessions.delete(self.session_id))
+        """Erase the session. In a workflow the items stay on a branch, for a replay to read."""
+        await storage_step("session: clear", self._clear)
 
     def _leaf(self, _: object) -> str | None:
         """A workflow records this in place of the items, since a branch never changes."""
         return self._sessions.read(self.session_id).fold.lanes["main"].leaf
 
     def _items(self, leaf: str | None, count: int | None) -> list[TResponseInputItem]:
-        view = self._sessions.read(self.session_id)
-        if leaf and not view.find(keys.ID + leaf):  # the session has been cleared since
-            return []
-        return [each.item for each in islice(stored.newest_first(view, FRAMEWORK, leaf), count)][
-            ::-1
-        ]
+        def find(view: SessionView) -> list[TResponseInputItem]:
+            if leaf and not view.find(keys.ID + leaf):  # the session has been erased since
+                return []
+            return [each.item for each in islice(stored.newest_first(view, FRAMEWORK, leaf), count)]
+
+        return self._sessions.look(self.session_id, find)[::-1]
 
     def _add(self, items: list[TResponseInputItem], key: str | None) -> None:
         copies = checked(items, "items")
@@ -88,16 +86,35 @@ class PerdureSession:
 
         self._sessions.commit(self.session_id, decide)
 
-    def _pop(self, leaf: str | None) -> TResponseInputItem | None:
-        """With a `leaf`, a repeat takes off nothing more."""
-
+    def _pop(self, key: str | None) -> TResponseInputItem | None:
         def decide(writer: Writer) -> TResponseInputItem | None:
-            newest = next(stored.newest_first(writer.draft.view, FRAMEWORK, leaf), None)
-            if newest and leaf in (None, writer.lane.leaf):
-                writer.move(writer.name, newest.parent_id)
+            earlier = key and writer.find(keys.ID + key)
+            leaf = earlier["data"]["from"] if earlier else writer.lane.leaf
+            newest = leaf and next(stored.newest_first(writer.draft.view, FRAMEWORK, leaf), None)
+            if newest and not earlier:
+                _go_back(writer, newest.parent_id, key)
             return newest.item if newest else None
 
         return self._sessions.commit(self.session_id, decide)
+
+    def _clear(self, key: str | None) -> None:
+        def decide(writer: Writer) -> None:
+            if writer.lane.leaf and not writer.find(f"{keys.ID}{key}"):
+                _go_back(writer, None, key)
+
+        if key:
+            self._sessions.commit(self.session_id, decide)
+        else:
+            self._sessions.delete(self.session_id)
+
+
+def _go_back(writer: Writer, leaf: str | None, key: str | None) -> None:
+    """A step leaves its key, so that its repeat takes off nothing more."""
+    if key:
+        writer.record(
+            "extension", id=key, name=f"{FRAMEWORK}.back", data={"from": writer.lane.leaf}
+        )
+    writer.move(writer.name, leaf)
 
 
 def _is_call(item: Json) -> bool:

@@ -8,6 +8,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice, takewhile
 
 from pydantic import TypeAdapter
@@ -87,28 +88,35 @@ class PerdureConversationStore(ConversationStore):
         expected_revision: str,
         expected: ConversationDetails | None = None,
     ) -> ConversationRecord:
-        def decide(writer: Writer) -> JsonObject:
+        def decide(writer: Writer, key: str | None) -> JsonObject:
             stored = _RECORD.validate_python(_at_revision(writer.draft.view, expected_revision))
+            note = _dumped(changed := replace(stored, **details))
+            if key and changed == stored:  # the step is being repeated
+                return note
             if any(getattr(stored, name) != value for name, value in (expected or {}).items()):
                 raise ConversationConflict(conversation_id)
-            self._note(writer, note := _dumped(replace(stored, **details)))
+            self._note(writer, note)
             return note
 
-        commit = self._sessions.commit
-        note = await storage_step("conversation: update", lambda _: commit(conversation_id, decide))
-        return _RECORD.validate_python(note)
+        def write(key: str | None) -> JsonObject:
+            return self._sessions.commit(conversation_id, partial(decide, key=key))
+
+        return _RECORD.validate_python(await storage_step("conversation: update", write))
 
     async def delete_record(self, conversation_id: str, *, expected_revision: str) -> None:
-        def nothing(view: SessionView) -> None:
-            _at_revision(view, expected_revision)
+        def nothing(view: SessionView, key: str | None) -> None:
+            if view.position or not key:  # a step that is repeated finds it gone
+                _at_revision(view, expected_revision)
 
-        rewrite = self._sessions.rewrite
-        await storage_step("conversation: delete", lambda _: rewrite(conversation_id, nothing))
+        def delete(key: str | None) -> None:
+            self._sessions.rewrite(conversation_id, partial(nothing, key=key))
+
+        await storage_step("conversation: delete", delete)
 
     # Reading
 
     def _note_of(self, id: str) -> JsonObject | None:
-        if note := note_of(self._sessions.read(id)):
+        if note := self._sessions.look(id, note_of):
             self._remember(id, *note["branches"], note["head_id"])
             note["conversation_id"] = id  # the session may be a copy
         return note

@@ -22,12 +22,16 @@ from pydantic_ai.tools import AgentDepsT
 from pydantic_core import to_jsonable_python
 
 from perdure import workflows
-from perdure.adapters.steps import Recover, Tools, model_step, outlined
+from perdure.adapters.steps import NotRepeated, Recover, Tools, model_step, outlined
 from perdure.plain import Json
 from perdure.workflows.errors import Halt
 
 # A plain result is recorded as itself, so that a person can give one. Any other is under this.
 _OUTCOME = "pydantic_ai.outcome"
+
+
+class _TimedOut(Exception):
+    """Pydantic AI reports a timeout as a `ModelRetry`, but the tool may have had its effect."""
 
 
 class PerdureDurability(BaseDurabilityCapability[AgentDepsT]):
@@ -109,10 +113,19 @@ class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
     ) -> object:
         async def run() -> Json:
             outcome = await body()
+            if outcome["kind"] == "model_retry" and outcome["message"].startswith(
+                "Timed out after"
+            ):
+                raise _TimedOut(outcome)
             is_plain = outcome.keys() == {"kind", "result"} and outcome["kind"] == "tool_return"
             return outcome["result"] if is_plain else {_OUTCOME: outcome}
 
-        recorded = await self._tools.step(tool, outlined(arguments), run, to_jsonable_python)
+        try:
+            recorded = await self._tools.step(tool, outlined(arguments), run, to_jsonable_python)
+        except _TimedOut as error:
+            return error.args[0]
+        except NotRepeated as error:
+            recorded = str(error)
         if isinstance(recorded, dict) and recorded.keys() == {_OUTCOME}:
             return recorded[_OUTCOME]
         return {"kind": "tool_return", "result": recorded}
