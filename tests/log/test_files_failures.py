@@ -7,7 +7,6 @@ import os
 import resource
 import shutil
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +29,7 @@ from tests.support.folder import (
     texts,
     texts_afresh,
 )
+from tests.support.interruption import interrupted
 
 log = kit.log
 
@@ -280,25 +280,6 @@ def test_a_replacement_of_the_same_length_and_last_line_is_noticed(log):
     assert read(log).fold == read(reopened(log)).fold
     with pytest.raises(Moved):
         old.record(1)
-
-
-def interrupted(action, step):
-    """Raise Ctrl-C at the `step`th place where Python looks for signals. False if it ends first."""
-    places = itertools.count()
-
-    def on_event(frame, event, _):
-        is_place = event in ("call", "c_return") and frame.f_code.co_name != "close"
-        if is_place and next(places) == step:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(on_event)
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return next(places) > step
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

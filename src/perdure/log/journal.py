@@ -26,7 +26,7 @@ TAIL_BYTES = 256 << 10
 TURNS = 1000  # with other writers kept out, only a `decide` that itself raises `Moved` needs more
 
 # What a fold raises when stored data is not shaped as it expects.
-_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
+MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class Draft(Generic[F]):
@@ -224,14 +224,17 @@ class Journal(Generic[F]):
         at, state = saved
         try:
             fold = self.kind.fold.load(state[len(mark) :])
-        except _MISSHAPEN:
+        except MISSHAPEN:
             return None
         self._checkpoint_bytes = len(state)
         return View(self.stream, self._read_header(self.stream.page(at, 0, 0)[0]), fold, at)
 
     def _read_header(self, line: bytes) -> JsonObject:
         """A file that was copied to another name is the stream of that name."""
-        return lines.read_header(line, self.stream.where) | {"id": self.stream.id}
+        header = lines.read_header(line, self.stream.where)
+        if type(header.get("createdAt")) is not int:
+            raise lines.damaged(self.stream.where, 1, "invalid_header", "the header has no time")
+        return header | {"id": self.stream.id}
 
     def _catch_up(self, view: View[F]) -> View[F]:
         header, fold, seq = view.header, view.fold, view.seq
@@ -263,7 +266,7 @@ class Journal(Generic[F]):
         except VersionError as error:
             place = f"{stream.where}, line {stream.line_of(seq)}"
             raise VersionError(f"{place}: {error} Upgrade perdure.") from None
-        except _MISSHAPEN as error:
+        except MISSHAPEN as error:
             code = getattr(error, "code", "invalid_record")
             raise lines.damaged(stream.where, stream.line_of(seq), code, str(error)) from error
 

@@ -41,12 +41,19 @@ class StateFold(Fold):
         elif kind == "receipt":
             self.version, self.updated = _number(record, "version"), _number(record, "at")
             self.commands += 1
+            if type(record["id"]) is not str:
+                raise ValueError("its 'id' is not text")
         elif kind == "lost":
             self.lost += 1
             self.version += 1  # it may have been a change, whose number must not be used again
         elif kind == "accept":
             self.lost, self.version = 0, _number(record, "version")
-        elif kind != "entries":
+        elif kind == "entries":
+            _number(record, "version")
+            _number(record, "start")
+            if type(record["ref"]) is not str or type(record["items"]) is not list:
+                raise ValueError("its 'ref' is not text, or its 'items' are not a list")
+        else:
             raise VersionError(f"a record of the type {kind!r} is unknown.")
 
     def copy(self) -> Self:

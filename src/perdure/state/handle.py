@@ -175,8 +175,8 @@ class State:
         turn, workflow = transaction.new_turn(), body.get()
 
         def outcome() -> Work[JsonObject]:
-            turn.enter()
             try:
+                turn.enter()
                 draft = yield from transaction.begin(turn)
                 receipt = receipts.earlier_receipt(draft._editing.source, id, digest)
                 if receipt is None:

@@ -141,7 +141,7 @@ class Plan(Entries):
             return value
         if not isinstance(value, Mapping):
             return [
-                self.stored(item, shape.other, (*path, index), _own(item, old, index))
+                self.stored(item, shape.other, (*path, index), _own(item, old, int(index)))
                 for index, item in parts
             ]
         before = old if type(old) in DICTS else {}

@@ -143,7 +143,8 @@ class FrozenDict(_Frozen, DictFace):
         return key in self._stored
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
+        keys: Iterator[str] = iter(self._stored)
+        return keys
 
     def __reversed__(self) -> Iterator[str]:
         yield from reversed(self._stored)

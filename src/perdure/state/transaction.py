@@ -86,8 +86,8 @@ class Transaction:
 
     def __enter__(self) -> MutableMapping[str, Any]:
         turn = self.new_turn()
-        turn.enter()
         try:
+            turn.enter()
             return block(self.begin(turn))
         except BaseException:
             self.end()
@@ -185,12 +185,17 @@ class Transaction:
         self._journal.commit(decide, lease=turn.lease, header=header)
 
     def end(self) -> None:
-        turn, editing = self._turn, self._editing
-        self._turn = self._editing = None
-        if editing:
+        """Harmless to repeat, and a repeat finishes what Ctrl-C cut short."""
+        if editing := self._editing:
             editing.is_open = False
-        if turn:
+        if turn := self._turn:
             turn.leave()
+        self._turn = self._editing = None
+
+    def __del__(self) -> None:
+        """Ctrl-C can strike between the end of a block and the first line that would clean up."""
+        if turn := getattr(self, "_turn", None):
+            turn.is_open, turn.expires = False, 0  # no lock here: the watching thread does the rest
 
     def _overtaken(self, is_kept: bool) -> ConflictError:
         where = self._journal.stream.where

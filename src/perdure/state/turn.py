@@ -39,9 +39,10 @@ class _Queues:
             sleep(WATCH_SECONDS)
             with self.mutex:
                 now = monotonic()
-                late = [queue[0] for queue in self.waiting.values() if queue[0].expires < now]
+                firsts = [queue[0] for queue in self.waiting.values() if queue]
+                late = [turn for turn in firsts if turn.expires < now]
                 leases = [turn.step_aside() for turn in late]
-                is_idle = not self.waiting
+                is_idle = len(firsts) == 0
                 self.is_watched = not is_idle
             for lease in filter(None, leases):
                 lease.release()
@@ -129,14 +130,14 @@ class Turn:
     def step_aside(self) -> Lease | None:
         """With the queues locked. Returns the lease, for the caller to release."""
         queue, lease = self._queue, self.lease
-        self._queue, self.lease, self.expires = None, None, inf
         if queue is not None and queue is _queues.waiting.get(self._where):  # not so after a fork
-            was_first = queue[0] is self
-            queue.remove(self)
+            if self in queue:  # each line may be the one at which Ctrl-C struck before
+                queue.remove(self)
             if not queue:
                 del _queues.waiting[self._where]
-            elif was_first and (bell := queue[0]._bell):
+            elif bell := queue[0]._bell:
                 bell.ring()
+        self._queue, self.lease, self.expires = None, None, inf
         return lease
 
     def _nested(self) -> ConflictError:

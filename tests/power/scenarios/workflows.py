@@ -93,7 +93,11 @@ class Pruning(Scenario):
         world.append("queued")
         if "finished" not in world:
             for id in ("one", "two"):
-                store.run(errand, id, id=id)
+                try:
+                    store.run(errand, id, id=id)
+                except perdure.RunFailedError:  # it died several times in a row
+                    assert store.get_run(id).status == "blocked"
+                    store.resume(id)
             world.append("finished")
         store.prune(keep=0)
         world.append("pruned")

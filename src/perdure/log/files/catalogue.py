@@ -10,7 +10,7 @@ from perdure.log.contract import Kind, Summary
 from perdure.log.files.locks import byte_for
 from perdure.log.files.names import SUFFIX, id_in
 from perdure.log.files.shard import Row, Shard, stamp_of
-from perdure.log.journal import Journal
+from perdure.log.journal import MISSHAPEN, Journal
 from perdure.log.listing import summary_of
 
 if TYPE_CHECKING:
@@ -70,8 +70,10 @@ class Catalogue:
             return Row(name, stamp, summary_of(view.header, view.fold)) if view.position else None
         except FileNotFoundError:
             return None
-        except (PerdureError, OSError) as error:
-            details = {"error": str(error)}
+        except (PerdureError, OSError, *MISSHAPEN) as error:
+            details = {
+                "error": str(error) if isinstance(error, PerdureError | OSError) else repr(error)
+            }
             if isinstance(error, DamagedError):
                 details |= {"code": error.code, "line": error.line}  # type: ignore[dict-item]
             changed = stamp[2] // 1_000_000

@@ -49,7 +49,7 @@ class Salvage:
             )
             self.records = self._mender.records()
         else:
-            self.header = any_header(found, items)
+            self.header = any_header(found, items, self.problems)
             self.records = _folded(items, journal.kind, self.problems)
 
     @property
