@@ -8,6 +8,7 @@ counts. It needs Linux, a quiet machine, and a TMPDIR that is on a real disk.
 import argparse
 import os
 import platform
+import signal
 import sqlite3
 import sys
 from importlib.metadata import version
@@ -52,6 +53,7 @@ def parse():
 
 def main():
     options, outcomes = parse(), {}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it still cleans up
     versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
     print(
         f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, "

@@ -40,7 +40,7 @@ class Runner(ExitStack):
         self.quick, self._fixtures, self._numbers = quick, {}, count()
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="perdure-")))
         self._environment = self.enter_context(patch.dict(os.environ, NO_TELEMETRY))
-        if sys.dont_write_bytecode:  # or each import would be timed with its compilation
+        if sys.dont_write_bytecode and not quick:  # or imports would be timed with compilation
             bytecode = str(self._folder / "bytecode")
             self._environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
 

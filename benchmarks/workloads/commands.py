@@ -60,7 +60,9 @@ def first_page(trial, n):
     """A long session's page, from a viewer that has so far served only its home page."""
     command = [PERDURE, "--store", trial.given.location, "ui"]
     fetch = build_opener(ProxyHandler({})).open
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as viewer:
         try:
             home = viewer.stdout.readline().strip()
             fetch(home, timeout=60).read()
