@@ -137,6 +137,8 @@ class Rewrites(Scenario):
 
     def stage(self, log, world):
         found = texts(log)
+        if not found and "deleting" in world and log.stream(NOTES, "a").stamp() is None:
+            world.append(4)  # a repeated delete would now return
         return self.STAGES.index(found) if found or "deleting" not in world else 4
 
     def check(self, log, world):

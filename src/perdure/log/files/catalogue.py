@@ -8,7 +8,7 @@ from zlib import crc32
 from perdure.errors import DamagedError, PerdureError
 from perdure.log.contract import Kind, Summary
 from perdure.log.files.locks import byte_for
-from perdure.log.files.names import SUFFIX, id_in
+from perdure.log.files.names import GOING, SUFFIX, id_in
 from perdure.log.files.shard import Row, Shard, stamp_of
 from perdure.log.journal import MISSHAPEN, Journal
 from perdure.log.listing import summary_of
@@ -35,6 +35,8 @@ class Catalogue:
         for file in files:
             if file.endswith(SUFFIX) and file[0] != ".":  # editors and macOS leave dot files
                 groups[_shard_of(name := file.removesuffix(SUFFIX))].append(name)
+            elif file.endswith(SUFFIX + GOING):
+                self._log.settle_deletion(self._kind, file.removesuffix(SUFFIX + GOING))
         rows = []
         for number, names in enumerate(groups):
             if names:

@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -15,7 +15,7 @@ from perdure.log.files.agenda import Agenda
 from perdure.log.files.catalogue import Catalogue
 from perdure.log.files.disk import Disk
 from perdure.log.files.locks import Locks, byte_for
-from perdure.log.files.names import SUFFIX
+from perdure.log.files.names import GOING, SUFFIX
 from perdure.log.files.shard import Stamp, stamp_of
 from perdure.log.files.stream import FileStream
 from perdure.log.listing import select
@@ -99,6 +99,19 @@ class FileLog(Log):
             yield self.locks.acquire(byte, holder)
         finally:
             self.locks.release(byte, holder)
+
+    def settle_deletion(self, kind: Kind[Any], name: str) -> None:
+        """Whoever finds a stream gone may report it deleted, so no power cut may bring it back."""
+        mark = self.path(kind.name, name + SUFFIX + GOING)
+        if os.path.lexists(mark):
+            with ExitStack() as stack:
+                is_ours = False
+                with suppress(OSError):
+                    is_ours = stack.enter_context(self.locked_if_free(kind, name))
+                self.disk.sync_folder(self.path(kind.name))
+                if is_ours:
+                    with suppress(OSError):
+                        self.disk.remove(mark)
 
     def prepare(self, kind: Kind[Any]) -> None:
         """Make the folders, which only a writer does. They may have been removed since."""

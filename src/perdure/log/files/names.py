@@ -9,6 +9,7 @@ from perdure.log import lines
 from perdure.log.files.reader import tidy
 
 SUFFIX = ".jsonl"
+GOING = ".going"  # after a log's file name: it is being deleted, and that may not be synced yet
 
 _PLAIN = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9]([a-z0-9._-]{0,118}[a-z0-9])?")
 

@@ -91,6 +91,8 @@ class FileStream(Stream):
     def stamp(self) -> str | None:
         with self._reporting("read"):
             stamp = self.log.stamp(self.kind, self.name)
+            if stamp is None:
+                self.log.settle_deletion(self.kind, self.name)
         return ":".join(map(str, stamp)) if stamp else None
 
     def has_moved(self, at: Position | None) -> bool:

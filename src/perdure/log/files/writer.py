@@ -14,6 +14,7 @@ from perdure.errors import StorageError
 from perdure.ids import new_id
 from perdure.log import lines
 from perdure.log.contract import Moved, Position
+from perdure.log.files.names import GOING
 from perdure.log.files.reader import Reader
 from perdure.log.files.scan import scan
 
@@ -133,8 +134,12 @@ class Writer:
     def delete(self) -> None:
         with suppress(FileNotFoundError):
             self._disk.remove(self._staged)
+        with suppress(OSError):  # deleting has to work on a full disk
+            self._disk.write_file(self._where + GOING, [], sync=False)
         self._disk.remove(self._where)
         self._disk.sync_folder(self._folder)
+        with suppress(OSError):
+            self._disk.remove(self._where + GOING)
 
     def set_aside(self, parts: Iterable[bytes], suffix: str) -> None:
         self._disk.make_folders(self._aside, sync=True)
