@@ -144,6 +144,20 @@ def test_a_decision_that_races_with_the_wait_is_acted_on(session, monkeypatch, v
     assert agent.run(session, "go").status == ("completed" if verb == "approve" else "aborted")
 
 
+def test_an_approval_sent_twice_does_not_pass_a_later_call_with_its_id(session, ledger):
+    def paying(n):
+        block = {"type": "toolCall", "id": "call_0", "name": "pay", "arguments": {"n": n}}
+        return {"role": "assistant", "content": [block]}
+
+    pay = tool(name="pay", approval=True)(lambda n: ledger.add(n))
+    agent = Agent(lambda request: paying(len(request.messages)), tools=[pay])
+    (first,) = agent.run(session, "go").pending
+    for _ in range(2):
+        session.approve(first.id)
+        (second,) = agent.resume(session).pending
+    assert (ledger.lines, second.arguments) == (["1"], {"n": 3})
+
+
 def test_every_hook_knows_where_it_is(session, drive):
     seen = []
 

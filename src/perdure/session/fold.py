@@ -58,6 +58,7 @@ class SessionFold(Fold):
     usage: Usage = Usage()
     changes: list[str] = []  # the settings that have been set anywhere
     promised: dict[str, list[Record]] = {}  # ids that have not landed, and the records naming them
+    has_decisions: bool = False  # a person has decided some call; see `keys.DECIDED`
     has_unknown: bool = False  # some call's outcome was unknown; see `keys.OUTCOME`
 
     def copy(self) -> Self:
@@ -147,6 +148,7 @@ class SessionFold(Fold):
                 lane.next_run.pop(record["entryId"], None)
                 self.promised.pop(record["entryId"], None)
             case "extension":
+                self.has_decisions |= record["name"] == "decision"
                 _note(lane, record)
         for operation in lane.operations:
             if operation.id == run_id:

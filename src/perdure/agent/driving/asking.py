@@ -16,6 +16,8 @@ from perdure.agent.tracing import Span
 from perdure.effects.body import body
 from perdure.errors import InvalidValueError, ModelError
 from perdure.plain import JsonObject
+from perdure.session import keys
+from perdure.session.branch import SessionView
 from perdure.session.context import compaction_of, context
 from perdure.session.events import Event
 from perdure.session.messages import Message, calls_of, text_of
@@ -149,6 +151,7 @@ class Asking:
         if scene.listener and not self._has_streamed and (text := text_of(reply["content"])):
             self._delta("text", text)
         self._end(reply, None)
+        _rename_decided(scene.session.journal.view, reply)
         known.verdicts.clear()
         known.visited.clear()
         known.fetched = reply["stopReason"] == "deferred"
@@ -209,6 +212,13 @@ class Asking:
         if action.kind == "branch_summary":
             writer.move(writer.name, writer.operation.intent.get("targetId"))
         writer.entry({"id": action.result_id, **summary, "usage": usage})
+
+
+def _rename_decided(view: SessionView, reply: JsonObject) -> None:
+    """Some models use one id in every turn, and an approval sent twice must not pass a new call."""
+    for block in calls_of(reply) if view.fold.has_decisions else ():
+        if view.find(keys.DECIDED + block["id"]):
+            block["id"] += f"_{view.seq}"
 
 
 def cancel_deferred(scene: Scene, handle: JsonObject) -> Work[None]:
