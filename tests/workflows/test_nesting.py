@@ -86,3 +86,17 @@ def test_prune_spares_a_run_that_an_unfinished_one_started(store, world):
     use(store)
     assert world.done == ["act"]
     assert sorted(store.prune(keep=0)) == ["inner", "outer"]
+
+
+def test_a_loop_of_the_workflows_own_may_not_make_calls_that_could_swap(store):
+    @step
+    async def draw(n: int) -> int:
+        return n
+
+    async def both(*numbers):
+        return [*await asyncio.gather(*map(draw, numbers)), await draw(0), await draw(0)]
+
+    flow = workflow(name="flow")(lambda numbers: asyncio.run(both(*numbers)))
+    assert store.run(flow, [1, 2]) == [1, 2, 0, 0]
+    with pytest.raises(perdure.PerdureError, match="same call of draw from two tasks"):
+        store.run(flow, [1, 1])

@@ -389,3 +389,32 @@ def test_a_cancelled_task_leaves_the_run_resumable(store, world, is_async):
         return await store.arun(flow, id="r")
 
     assert asyncio.run(main()) == 1
+
+
+def test_stop_iteration_reaches_the_workflow_as_itself(store):
+    first = step(name="first")(lambda items: next(iter(items)))
+
+    @workflow
+    def flow():
+        try:
+            return first([])
+        except StopIteration:
+            return "none"
+
+    assert store.run(flow) == "none"
+
+
+def test_a_safe_async_step_can_be_cancelled_and_the_next_one_runs(store):
+    @step(replay="safe")
+    async def nap(seconds: float) -> float:
+        return await asyncio.sleep(seconds, seconds)
+
+    @workflow
+    async def flow():
+        try:
+            async with asyncio.timeout(0.05):
+                await nap(60)
+        except TimeoutError:
+            return await nap(0)
+
+    assert store.run(flow) == 0

@@ -167,3 +167,13 @@ def test_1000_runs_on_three_workers_that_are_killed_at_random(store, world):
         assert [need["name"] for need in run.needs] == ["charge"]
         assert texts[texts.index("step charge started") + 1] == "the process died"
     assert len(store.runs()) == 1000
+
+
+def test_a_worker_that_was_stopped_can_work_again(store):
+    flow = workflow(name="flow")(lambda: 1)
+    with store.worker(flow) as worker:
+        worker.stop()
+        time.sleep(0.2)
+    run = store.submit(flow)
+    worker.run(until_idle=True)
+    assert run.status == "completed"

@@ -11,6 +11,7 @@ from perdure.errors import InvalidValueError
 from perdure.ids import checked_id
 from perdure.plain import JsonObject
 from perdure.waiting import Work, block, is_async
+from perdure.workflows import failures
 from perdure.workflows.budget import Budget, Spent
 from perdure.workflows.calls.children import run_child
 from perdure.workflows.calls.steps import UNTYPED, Options, run_step, starts_at_once
@@ -71,11 +72,21 @@ def _branch_for(name: str) -> Branch | None:
     return branch
 
 
+def _finish(work: Work[Any]) -> Any:
+    try:
+        return block(work)
+    except RuntimeError as error:  # which is what a generator makes of a step's StopIteration
+        cause = error.__cause__
+        if isinstance(cause, StopIteration) and failures.is_recorded(cause):
+            raise cause from None
+        raise
+
+
 def _wrapped(fn: Callable[..., Any], name: str, begin: Begin, options: Options | None) -> Any:
     @wraps(fn)
     def blocking(*args: Any, **kwargs: Any) -> Any:
         branch = _branch_for(name)
-        return fn(*args, **kwargs) if branch is None else block(begin(branch, args, kwargs)[1])
+        return fn(*args, **kwargs) if branch is None else _finish(begin(branch, args, kwargs)[1])
 
     @wraps(fn)
     async def awaitable(*args: Any, **kwargs: Any) -> Any:
@@ -157,7 +168,9 @@ def call_step(
     `input` is what a replay checks, and `returns` the type of the result.
     """
     branch = _branch_for(name)
-    return fn() if branch is None else block(_dynamic(branch, name, input, fn, returns, options)[1])
+    if branch is None:
+        return fn()
+    return _finish(_dynamic(branch, name, input, fn, returns, options)[1])  # type: ignore[no-any-return]
 
 
 async def acall_step(

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Self
 
 from perdure.errors import DivergedError, InvalidValueError, PerdureError
+from perdure.ids import now_ms
 from perdure.log import Summary
 from perdure.waiting import Bell, Job, Wait, Work, block, wait
 from perdure.workflows.budget import checked_amount
@@ -24,6 +25,11 @@ RECHECK_SECONDS = 0.25  # for what another holds, or what waits on another strea
 MAX_BACKOFF_SECONDS = 60
 DIVERGED_SECONDS = 3600
 CONTESTED = 256  # how far from the head of the queue rival workers may pick
+
+
+def _seems_held(summary: Summary) -> bool:
+    """Whoever wrote to it a moment ago is most likely alive, so a try for its lease can wait."""
+    return summary.status == "running" and 0 <= now_ms() - summary.updated < 1000 * RECHECK_SECONDS
 
 
 class Worker:
@@ -42,7 +48,7 @@ class Worker:
         self._failures: dict[Key | None, int] = {}
         self._next_poll = self._poll_cost = self._rest = 0.0
         self._leave_by: float | None = None
-        self._has_rivals = self._has_worked = False
+        self._has_rivals = self._has_worked = self._is_patient = False
 
     def run(self, *, until_idle: bool = False) -> None:
         """Work until `stop`, SIGTERM or Ctrl-C, or with `until_idle` until nothing is due."""
@@ -69,6 +75,7 @@ class Worker:
         if self._leave_by is None:
             self.stop()
         self._thread.join()
+        self._leave_by = None  # it may have ended before that `stop`
 
     async def __aenter__(self) -> Self:
         import asyncio
@@ -80,6 +87,7 @@ class Worker:
         if self._leave_by is None:
             self.stop()
         await self._task
+        self._leave_by = None
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:
@@ -95,7 +103,7 @@ class Worker:
                 signal.signal(number, handler)
 
     def _work(self, until_idle: bool) -> Work[None]:
-        self._chores.is_draining = False
+        self._chores.is_draining, self._is_patient = False, not until_idle
         try:
             while self._leave_by is None:
                 is_free = len(self._running) < self._concurrency
@@ -144,6 +152,8 @@ class Worker:
             if key in later and later[key][0] > now and later[key][1] in (None, summary.updated)
         }
         ready = [chore for chore in due if chore[0] not in self._later]
+        if self._is_patient:
+            ready = [chore for chore in ready if not _seems_held(chore[1])]
         if self._has_rivals:  # in the same order, each would try for every run
             ready[:CONTESTED] = self._random.sample(head := ready[:CONTESTED], len(head))
         self._backlog, self._has_rivals = deque(ready), False

@@ -15,6 +15,7 @@ from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakSet
 
 from perdure.effects.body import body
 from perdure.effects.current import running
@@ -44,6 +45,7 @@ class Branch:
         self.needs: list[JsonObject] = []
         self.trail: dict[str, Record] | None = parent.trail if parent else None
         self.tasks: list[tuple[str, str]] = []  # (place, name) of those since the last call
+        self.rivals: dict[tuple[str, str], WeakSet[Any]] = {}  # see `refuse_ambiguous`
         self.unannounced: tuple[list[tuple[str, str]], int] | None = None
 
     @property

@@ -14,6 +14,7 @@ from perdure.waiting import Work, block, offload, wait
 from perdure.workflows import failures
 from perdure.workflows.errors import Halt
 from perdure.workflows.replay.branch import Branch
+from perdure.workflows.replay.strays import refuse_ambiguous
 
 T = TypeVar("T")
 
@@ -148,6 +149,8 @@ class Call:
         import asyncio
 
         driver, history = self.driver, self.driver.history
+        if asyncio.current_task() not in driver.tasks:
+            refuse_ambiguous(self)
         try:
             if starts_at_once:
                 return await _begun_here(work)
