@@ -8,9 +8,9 @@ import json
 import marshal
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
-from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
 
 from perdure import plain
 from perdure.log import Record, lines
@@ -147,12 +147,9 @@ def _holder(item: Json, path: Sequence[str | int]) -> Any:
     return item
 
 
-def join(entries: Sequence[Record]) -> Json:
-    """The item that `split` made these messages from. They are used up."""
-    last = entries[-1]
-    item = last["item"]
-    blocks = [block for entry in entries for block in entry["message"]["content"]]
-    for block, hole in zip(blocks, last["holes"], strict=True):
+def join(item: Json, holes: list[Json], blocks: list[JsonObject]) -> Json:
+    """The item that `split` took these blocks of content from. They are used up."""
+    for block, hole in zip(blocks, holes, strict=True):
         if hole:
             _holder(item, hole[1:])[hole[-1]] = _restored(block[_FIELDS[block["type"]]], hole[0])
     return item
@@ -174,14 +171,33 @@ class Stored(NamedTuple):
     item: Json
 
 
+class _Rest(msgspec.Struct, gc=False):
+    """What an item's last entry holds beside the message, which a walk has parsed already."""
+
+    item: Any = None
+    holes: Any = None
+    span: int = 1
+    customType: Any = None
+    data: Any = None
+
+
+_decode_rest = msgspec.json.Decoder(_Rest).decode
+
+
 def newest_first(view: SessionView, framework: str, leaf: str | None = None) -> Iterator[Stored]:
     """The items of the branch that ends at `leaf`, by default the main lane's."""
     main = view.fold.lanes["main"]
     branch = walk(view, leaf) if leaf else walk(view, main.leaf, main.leaf_by)
-    entries = map(lines.unpack, map(itemgetter(1), branch))
-    for last in entries:
-        if "holes" in last:
-            span = [last, *islice(entries, last["span"] - 1)][::-1] if "span" in last else [last]
-            yield Stored(last["id"], span[0]["parentId"], join(span))
-        elif last.get("customType") == framework:
-            yield Stored(last["id"], last["parentId"], last["data"])
+    for last, line in branch:
+        try:
+            rest = _decode_rest(line)
+        except msgspec.DecodeError:  # a lone surrogate
+            rest = msgspec.convert(lines.unpack(line), _Rest)
+        if rest.holes is not None:
+            first, blocks = last, last.message["content"]
+            for _ in range(1, rest.span):
+                first = next(branch)[0]
+                blocks = first.message["content"] + blocks
+            yield Stored(last.id, first.parentId, join(rest.item, rest.holes, blocks))
+        elif rest.customType == framework:
+            yield Stored(last.id, last.parentId, rest.data)

@@ -208,7 +208,7 @@ def decode(node: Node, thread: Thread, serde: SerializerProtocol) -> Any:
             return decode(line["data"]["value"], thread, serde)
         if "value" in line:
             return decode(line["value"], thread, serde)
-        return messages.rebuilt(items.join([line]))
+        return messages.rebuilt(items.join(line["item"], line["holes"], line["message"]["content"]))
     if type(node) is not dict:
         return node
     if "json" in node:
