@@ -11,7 +11,7 @@ from perdure.store import Store
 from perdure.store.attention import Item, of_run
 from perdure.viewer.chart import Spending
 from perdure.viewer.links import Fields
-from perdure.viewer.pages import ROWS, Page, paged, raw, sessions
+from perdure.viewer.pages import ROWS, Page, listed, raw, sessions
 from perdure.viewer.timeline import rows_of
 from perdure.workflows.control.trace import need_text
 from perdure.workflows.fold import FINISHED, STATUSES, RunFold
@@ -21,10 +21,7 @@ RECORDS = 200
 
 
 def listing(store: Store, query: Fields) -> Page:
-    status, skip = query.get("status"), query.number("skip")
-    found = store.runs(status=status, limit=skip + ROWS + 1)
-    about = {"section": "runs", "status": status, "statuses": STATUSES}
-    return "listing.html", about | paged(found, skip)
+    return listed("runs", store.runs, STATUSES, query)
 
 
 def timeline(store: Store, query: Fields) -> Page:

@@ -16,16 +16,13 @@ from perdure.store import Store
 from perdure.store.attention import Item, of_session
 from perdure.store.sessions import STATUSES
 from perdure.viewer.links import Fields
-from perdure.viewer.pages import ROWS, Page, paged, raw
+from perdure.viewer.pages import ROWS, Page, listed, raw
 from perdure.viewer.transcript import pictures_in, turn_of
 from perdure.viewer.tree import Outline
 
 
 def listing(store: Store, query: Fields) -> Page:
-    status, skip = query.get("status"), query.number("skip")
-    found = store.sessions(status=status, limit=skip + ROWS + 1)
-    about = {"section": "sessions", "status": status, "statuses": STATUSES}
-    return "listing.html", about | paged(found, skip)
+    return listed("sessions", store.sessions, STATUSES, query)
 
 
 def transcript(store: Store, query: Fields) -> Page:

@@ -9,7 +9,7 @@ from perdure.errors import NotFoundError
 from perdure.plain import decode
 from perdure.store import Store
 from perdure.viewer.links import Fields
-from perdure.viewer.pages import ROWS, Page, paged
+from perdure.viewer.pages import ROWS, Page, listed
 
 VERSIONS = 20
 
@@ -22,10 +22,7 @@ class Child(NamedTuple):
 
 
 def listing(store: Store, query: Fields) -> Page:
-    skip = query.number("skip")
-    found = store.states(limit=skip + ROWS + 1)
-    about = {"section": "states", "status": None, "statuses": ()}
-    return "listing.html", about | paged(found, skip)
+    return listed("states", store.states, (), query)
 
 
 def document(store: Store, query: Fields) -> Page:
