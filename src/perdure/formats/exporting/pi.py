@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
+from perdure.formats.exporting.runs import run_entries
 from perdure.formats.exporting.source import Source, iso, json_line
 from perdure.formats.importing.v3 import CUSTOM
 from perdure.log import Record
@@ -63,7 +64,7 @@ class _Tree:
     def finish(self) -> list[JsonObject]:
         """Facts that the nodes do not yet state, and in any case a last line on the lane's leaf."""
         name, written = self._fold.name, self._written_labels
-        facts: list[JsonObject] = []
+        facts = list(run_entries(self._source))
         if name != self._written_name:
             facts.append({"type": "session_info", "name": name or ""})
         for target in self._wanted_labels | written:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from perdure.formats.exporting.runs import run_entries
 from perdure.formats.exporting.source import Source, json_line
 from perdure.log import Record
 from perdure.plain import JsonObject
@@ -31,6 +32,11 @@ def write_v4(source: Source) -> Iterator[bytes]:
             _copy_tails(source, line)
         seq += 1
         yield json_line(_plain(line) | {"seq": seq})
+    # They stand apart from every branch, so that no lane moves.
+    for number, entry in enumerate(run_entries(source), seq + 1):
+        id = f"run-{view.header['perdure']['generation'][:6]}-{number}"
+        place = {"id": id, "parentId": None, "timestamp": view.fold.updated, "seq": number}
+        yield json_line({"kind": "entry", **entry, **place})
 
 
 def _plain(line: Record) -> Record:
