@@ -66,7 +66,7 @@ class Sessions:
                 session.journal.replace(stamp, view.header, records)
 
         try:
-            session._rewrite(replace)
+            session.rewrite(replace)
         except NotFoundError:
             change(self.read(id))  # it may object to the absence
 

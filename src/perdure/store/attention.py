@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from perdure.errors import DamagedError, NotFoundError, VersionError
-from perdure.log import Query, Summary
+from perdure.log import Query, Summary, View, lines
 from perdure.plain import JsonObject, to_plain
 from perdure.session.fold import SESSIONS
 from perdure.session.handle import Session
@@ -158,8 +158,7 @@ def of_run(store: "Store", summary: Summary) -> Iterator[Item]:
         return
     view = store.log.journal(RUNS, run.id).read()
     fold, item = view.fold, replace(_about("run", summary), module=view.header.get("module"))
-    steps = store.get_run(run.id).steps() if fold.unknown else []
-    inputs = {step.place: step.input for step in steps if isinstance(step.input, dict)}
+    inputs = _inputs(view, {need["place"] for need in fold.needs if need["kind"] == "unknown"})
     for need in fold.needs:
         about = replace(item, name=need.get("name"), step=need.get("place"), key=need.get("key"))
         if need["kind"] == "unknown" and not fold.has(need):
@@ -182,6 +181,18 @@ def of_run(store: "Store", summary: Summary) -> Iterator[Item]:
     elif run.status == "interrupted" or was_settled:
         what = f"No process is driving {run.workflow}, which has finished {run.steps} of its steps."
         yield replace(item, what=what, actions=("resume", "cancel"))
+
+
+def _inputs(view: View[Any], places: set[str]) -> dict[str, JsonObject]:
+    """The arguments of these steps. They were cut off, so they are near the end of the run."""
+    found: dict[str, Any] = {}
+    for page in view.pages(view.seq, backwards=True) if places else ():
+        for record in map(lines.unpack, reversed(page)):
+            if record.get("place") in places and record.keys() & {"input", "preview"}:
+                found.setdefault(record["place"], record.get("input"))
+        if len(found) == len(places):
+            break
+    return {place: given for place, given in found.items() if isinstance(given, dict)}
 
 
 def _of_state(_: "Store", summary: Summary) -> Iterator[Item]:

@@ -94,10 +94,13 @@ class Sessions:
             after=(after.updated, after.id) if after else None,
             limit=None if is_open else limit,
         )
-        found: Iterator[SessionSummary] = map(self._summarise, self.log.summaries(SESSIONS, query))
+        found: Iterator[SessionSummary] = map(
+            self.describe_session, self.log.summaries(SESSIONS, query)
+        )
         return list(islice((each for each in found if status in (None, each.status)), limit))
 
-    def _summarise(self, summary: Summary) -> SessionSummary:
+    def describe_session(self, summary: Summary) -> SessionSummary:
+        """What the log lists of a session, and whether a live process is driving it."""
         status, get = summary.status, summary.details.get
         if status == "running":
             stream = self.log.stream(SESSIONS, summary.id)

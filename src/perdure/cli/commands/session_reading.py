@@ -98,7 +98,7 @@ def show(
     info, view = session.info(), session.journal.view
     entries = session.branch(newest_first=True, limit=None if every else last)[::-1]
     listed = view.fold.summary(view.header)
-    summary = place.store._summarise(listed)
+    summary = place.store.describe_session(listed)
     has_earlier = (entries[0].parent_id if entries else info.lanes[lane]) is not None
     if as_json:
         work = {"in_flight": session.in_flight(), "pending": session.pending()}
@@ -255,14 +255,12 @@ def export(
     """
     from perdure.formats import export_session
 
-    if format == "html" and branch_only:
-        raise typer.BadParameter("--branch-only is not for html.", ctx)
     session, notes = at(ctx).session(id, lane), []
     with destination(output, at(ctx).store.log.location) as out, progress("Exporting") as report:
         if format == "html":
             from perdure.viewer import export_html
 
-            export_html(session, out)
+            export_html(session, out, branch_only=branch_only)
         else:
             notes = export_session(
                 session, format, out, branch_only=branch_only, progress=report

@@ -73,7 +73,7 @@ class Rewriting(Handle):
 
     def delete(self) -> None:
         """Remove the session for good, even a damaged one. Its forks and sub-agents stay."""
-        self._rewrite(self.journal.delete)
+        self.rewrite(self.journal.delete)
 
     def erase(self, entry_id: str) -> None:
         """Remove an entry's content for good, with each copy in this session's log and caches.
@@ -95,9 +95,9 @@ class Rewriting(Handle):
                 stamp, view.header, chain(map(eraser.scrub, view.records()), notes)
             )
 
-        self._rewrite(replace)
+        self.rewrite(replace)
 
-    def _rewrite(self, replace: Callable[[str], object]) -> None:
+    def rewrite(self, replace: Callable[[str], object]) -> None:
         """Call `replace` with the stream's stamp, while nobody can drive any of its lanes."""
         stream = self.journal.stream
         for tries_left in reversed(range(TRIES)):
