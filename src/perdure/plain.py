@@ -12,12 +12,18 @@ from perdure.errors import InvalidValueError
 Json: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Any]
 
+MAX_RECORD_BYTES = 64 << 20
+MAX_BATCH_BYTES = 1 << 30  # for a value that is stored as many records
 MAX_DEPTH = 200
 MAX_DIGITS = 4000  # Python refuses to print or parse integers that are much longer
 _INT_BOUND = 10**MAX_DIGITS
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
+
+
+class _TooLarge(Exception):
+    pass
 
 
 class _Refused(Exception):
@@ -28,39 +34,51 @@ class _Refused(Exception):
         self.steps: list[str] = []
 
 
-def checked(value: object, name: str = "value") -> Json:
-    """A private copy of `value` as plain data, or InvalidValueError with the path to the fault."""
+def checked(value: object, name: str = "value", limit: int = MAX_RECORD_BYTES) -> Json:
+    """A private copy of `value` as plain data, or InvalidValueError with the path to the fault.
+
+    `limit` bounds its items and characters: parts that are shared may be vast once written out.
+    """
     try:
-        return _copy(value, MAX_DEPTH)
+        return _copy(value, MAX_DEPTH, [limit])
+    except _TooLarge:
+        raise InvalidValueError(
+            f"{name} cannot be stored: it is too large, and the limit is {limit >> 20:,} MiB. "
+            "Keep the value elsewhere and store a reference to it.",
+            path=name,
+            code="too_large",
+        ) from None
     except _Refused as refused:
         path = name + "".join(reversed(refused.steps))
         shown = path if len(path) <= 200 else path[:200] + "..."
         raise InvalidValueError(f"{shown} cannot be stored: {refused.reason}.", path=path) from None
 
 
-def _copy(value: Any, room: int) -> Json:
+def _copy(value: Any, room: int, left: list[int]) -> Json:
     kind = type(value)
     if kind is dict or kind is list or kind is tuple:
         if not room:
             raise _Refused(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
         key: Any = None
+        copy: Any = value.copy() if kind is dict else list(value)
+        size = 2 * len(copy)
         try:
-            if kind is not dict:
-                items = list(value)
-                for key, item in enumerate(items):
-                    if type(item) is not str:
-                        items[key] = _copy(item, room - 1)
-                return items
-            fields = value.copy()
-            for key, item in value.items():
-                if not isinstance(key, str):
-                    raise _Refused(f"its key is {type(key).__name__}, and keys must be text")
-                if type(item) is not str:
-                    fields[key] = _copy(item, room - 1)
-            return fields
+            for key, item in value.items() if kind is dict else enumerate(value):
+                if kind is dict:
+                    if not isinstance(key, str):
+                        raise _Refused(f"its key is {type(key).__name__}, and keys must be text")
+                    size += len(key)
+                if type(item) is str:
+                    size += len(item)
+                else:
+                    copy[key] = _copy(item, room - 1, left)
         except _Refused as refused:
             refused.steps.append(f".{key}" if isinstance(key, str) else f"[{key!r}]")
             raise
+        left[0] -= size
+        if left[0] < 0:
+            raise _TooLarge
+        return copy
     if kind is str or kind is bool or value is None:
         return value
     if kind is int:
@@ -71,7 +89,7 @@ def _copy(value: Any, room: int) -> Json:
         if isfinite(value):
             return value
         raise _Refused(f"JSON has no {value}")
-    return _copy(_simplified(value), room)
+    return _copy(_simplified(value), room, left)
 
 
 def _simplified(value: Any) -> Any:

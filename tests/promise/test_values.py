@@ -259,6 +259,7 @@ loop = []
 loop.append(loop)
 values = {
     "large": "x" * (65 << 20),
+    "vast": ["x" * (1 << 20)] * 5000,
     "deep": nested(100_000),
     "loop": loop,
     "digits": 1 << 100_000_000,

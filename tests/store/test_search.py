@@ -81,11 +81,10 @@ def test_erased_text_leaves_no_trace(store, how):
     assert ids(store, "swordfish") == ["s"]
     cache = Path(store.log.cache_path("search"))
     before = cache.read_bytes()
-    secret = getattr(store.log, "cache_secret", None)
-    was = secret and secret()
+    was = store.log.cache_secret()
     session.erase(entry.id) if how == "erase" else session.delete()
     assert before and b"swordf" not in before
-    assert secret() != was if secret else not cache.exists()
+    assert store.log.cache_secret() != was if was else not cache.exists()
     assert (ids(store, "swordfish"), ids(store, "harmless")) == ([], ["other"])
 
 

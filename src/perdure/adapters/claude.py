@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from perdure.adapters import items, needing
 from perdure.adapters.sessions import Sessions, note_of
-from perdure.plain import Json, checked
+from perdure.plain import MAX_BATCH_BYTES, Json, checked
 from perdure.session import keys
 from perdure.session.branch import SessionView
 from perdure.session.writer import Writer
@@ -41,7 +41,9 @@ class PerdureSessionStore(SessionStore):
     def _append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         def decide(writer: Writer) -> None:
             added = []
-            for entry, copy in zip(entries, checked(entries, "entries"), strict=True):
+            for entry, copy in zip(
+                entries, checked(entries, "entries", MAX_BATCH_BYTES), strict=True
+            ):
                 uuid = entry.get("uuid")
                 id = uuid if isinstance(uuid, str) else None
                 if not (id and writer.find(keys.ID + id)):  # the SDK sends a failed batch again

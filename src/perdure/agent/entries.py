@@ -7,8 +7,7 @@ import msgspec
 from perdure.agent.tools import ToolResult
 from perdure.effects.values import Codec, fingerprint
 from perdure.errors import InvalidValueError
-from perdure.log.lines import MAX_RECORD_BYTES
-from perdure.plain import JsonObject, checked, encode
+from perdure.plain import MAX_RECORD_BYTES, JsonObject, checked, encode
 from perdure.session.messages import Block, blocks
 from perdure.session.operation import Call
 from perdure.session.totals import Usage

@@ -18,10 +18,9 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 from perdure import plain
 from perdure.errors import DamagedError, InvalidValueError, VersionError
-from perdure.plain import JsonObject
+from perdure.plain import MAX_RECORD_BYTES, JsonObject
 
 FORMAT = 1
-MAX_RECORD_BYTES = 64 << 20
 FRAME_BYTES = 64  # no frame is longer
 
 _FRAME = re.compile(rb'"_log":"(\d{1,16}):(\d{1,16})([+.]):([0-9a-f]{16})"}')

@@ -64,6 +64,14 @@ class Log(ABC):
     def exists(self) -> bool:
         """Whether the store has been created, which its first write does."""
 
+    @abstractmethod
+    def stamps(self, kind: Kind[Any]) -> dict[str, str]:
+        """Each stream's `stamp`, by its id."""
+
+    def cache_secret(self) -> bytes:
+        """Where an erasure cannot remove the file of `cache_path`, this changes instead."""
+        return b""
+
     def cache_path(self, name: str) -> str | None:
         """A private local file for a cache of the whole store, or None if none can be kept.
 

@@ -192,7 +192,7 @@ class Plan(Entries):
         """For a receipt, after `settle`: the history as it stands at the end of this commit."""
         if history._written or not history._appended:
             return history._written or history._reference
-        return self._fresh(plain.checked(history, "result"))
+        return self._fresh(plain.checked(history, "result", plain.MAX_BATCH_BYTES))
 
 
 def checked_at(value: Any, path: Path) -> Json:
@@ -201,7 +201,7 @@ def checked_at(value: Any, path: Path) -> Json:
         return value
     for step in reversed(path):
         value = {str(step): value}
-    value = plain.checked(value, "state")
+    value = plain.checked(value, "state", plain.MAX_BATCH_BYTES)
     for step in path:
         value = value[str(step)]
     return value

@@ -36,7 +36,9 @@ class States:
         them. `schema` is a type that each commit must fit. A transaction waits up to `timeout`
         seconds for its turn, and keeps other writers out for up to `hold` seconds.
         """
-        document = plain.checked({} if initial is None else initial, "initial")
+        document = plain.checked(
+            {} if initial is None else initial, "initial", plain.MAX_BATCH_BYTES
+        )
         if type(document) is not dict:
             raise InvalidValueError(f"initial must be a dict, not {type(initial).__name__}.")
         options = Options(

@@ -9,7 +9,7 @@ from perdure.adapters import items as stored
 from perdure.adapters.sessions import Sessions
 from perdure.adapters.steps import storage_step
 from perdure.ids import checked_id
-from perdure.plain import Json, checked
+from perdure.plain import MAX_BATCH_BYTES, Json, checked
 from perdure.session import keys
 from perdure.session.branch import SessionView
 from perdure.session.writer import Writer
@@ -74,7 +74,7 @@ class PerdureSession:
         return self._sessions.look(self.session_id, find)[::-1]
 
     def _add(self, items: list[TResponseInputItem], key: str | None) -> None:
-        copies = checked(items, "items")
+        copies = checked(items, "items", MAX_BATCH_BYTES)
         names = {item.get("call_id"): item.get("name") for item in copies if _is_call(item)}
         first, *rest = (stored.split(item, _describe(item, names), FRAMEWORK) for item in copies)
 

@@ -43,6 +43,10 @@ class FileLog(Log):
         with self._reporting(kind):
             return select([row.summary for row in self.listing(kind)[0].rows()], query)
 
+    def stamps(self, kind: Kind[Any]) -> dict[str, str]:
+        rows = self.listing(kind)[0].rows()
+        return {row.summary.id: ":".join(map(str, row.stamp)) for row in rows}
+
     def due(self, kind: Kind[Any], now: int) -> list[Summary]:
         with self._reporting(kind):
             return self.listing(kind)[1].due(now)

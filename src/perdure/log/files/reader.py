@@ -13,10 +13,11 @@ from perdure.log import lines
 from perdure.log.contract import Position
 from perdure.log.files.disk import Disk
 from perdure.log.files.system import pread
+from perdure.plain import MAX_RECORD_BYTES
 
 SCAN_BYTES = 256 << 10
 PROBE_BYTES = 4 << 10
-LONGEST_LINE = lines.MAX_RECORD_BYTES + PROBE_BYTES
+LONGEST_LINE = MAX_RECORD_BYTES + PROBE_BYTES
 REMEMBERED_STARTS = 256
 
 

@@ -38,13 +38,13 @@ class Leases:
 
     def acquire(self, ref: bytes) -> PostgresLease | None:
         lease = PostgresLease(self, ref)
-        with self._mutex:
-            if self.held.setdefault(ref, lease) is not lease:
-                return None
-            if not self._is_renewing:
-                threading.Thread(target=self._renew, name="perdure-leases", daemon=True).start()
-                self._is_renewing = True
         try:
+            with self._mutex:
+                if self.held.setdefault(ref, lease) is not lease:
+                    return None
+                if not self._is_renewing:
+                    threading.Thread(target=self._renew, name="perdure-leases", daemon=True).start()
+                    self._is_renewing = True
             if self._claim(lease):
                 return lease
         except BaseException:

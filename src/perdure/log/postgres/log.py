@@ -71,7 +71,6 @@ class PostgresLog(Log):
         return self._database.read("ends", bytea_array([])) is not None
 
     def stamps(self, kind: Kind[Any]) -> dict[str, str]:
-        """Each stream's `stamp`, by its id, in one call."""
         rows = self._database.read("stamps", kind.name)
         pairs = (
             (row.decode("utf-8", "surrogatepass").split(" ", 1) for row in column(rows))

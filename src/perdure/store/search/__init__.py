@@ -9,7 +9,6 @@ import msgspec
 
 from perdure.errors import DamagedError, InvalidValueError, PerdureError, VersionError
 from perdure.log import Kind, Log, Moved, Record, lines
-from perdure.log.files import FileLog
 from perdure.session.fold import SESSIONS
 from perdure.session.handle.base import checked_count
 from perdure.store.search import passages
@@ -63,7 +62,7 @@ def search(
         return []
     with ExitStack() as stack:
         file = _cache_file(log, stack)
-        index = Index(file, _secret(log))
+        index = Index(file, log.cache_secret())
         stack.enter_context(closing(index.database))
         run = _Search(log, index, on_damage or (lambda _: None))
         run.catch_up(progress)
@@ -78,25 +77,13 @@ def _cache_file(log: Log, stack: ExitStack) -> BinaryIO | None:
     return None
 
 
-def _secret(log: Any) -> bytes:
-    """An erasure removes a folder's cache. A server cannot do that, and changes its secret."""
-    return b"" if isinstance(log, FileLog) else bytes(log.cache_secret())
-
-
-def _stamps(log: Any, kind: Kind[Any]) -> dict[str, str]:
-    if isinstance(log, FileLog):
-        rows = log.listing(kind)[0].rows()
-        return {row.summary.id: "%d:%d:%d:%d" % row.stamp for row in rows}  # noqa: UP031
-    return dict(log.stamps(kind))
-
-
 class _Search:
     def __init__(self, log: Log, index: Index, on_damage: Callable[[PerdureError], object]) -> None:
         self._log, self._index, self._on_damage = log, index, on_damage
         self._streams = {
             index.hashed(f"{kind.name}/{id}"): (kind, id, stamp)
             for kind in _PASSAGES
-            for id, stamp in _stamps(log, kind).items()
+            for id, stamp in log.stamps(kind).items()
         }
 
     def catch_up(self, progress: Callable[[int, int], object] | None) -> None:
