@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,8 @@ def test_a_large_read_is_kept_as_a_number_and_says_so_once_pruned(folder):
 
     @perdure.workflow
     def job():
-        state.read()
+        with suppress(Exception):
+            state.read()
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

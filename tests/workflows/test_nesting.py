@@ -44,6 +44,13 @@ def test_async_code_may_make_blocking_calls_at_any_depth(store):
     assert store.run(flow) == ["hello", ["hello!"]]
 
 
+def test_an_async_model_may_make_blocking_calls(store):
+    async def relaying(request):
+        return perdure.Agent(model).run(store.session("inner"), "Hi").message
+
+    assert perdure.Agent(relaying).run(store.session("outer"), "Go").text == "hello"
+
+
 def in_pool(fn):
     with ThreadPoolExecutor() as pool, suppress(Exception):
         pool.submit(fn).result()

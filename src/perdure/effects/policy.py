@@ -3,7 +3,7 @@
 An intent with no outcome means *unknown*. What follows is decided here, for tools and steps.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -12,7 +12,7 @@ import msgspec
 from perdure.effects.body import body
 from perdure.effects.current import Current, running
 from perdure.errors import InvalidValueError, ToolError
-from perdure.waiting import Job, Wait, Work, is_async, threads
+from perdure.waiting import Job, Wait, Work, is_async
 
 Replay: TypeAlias = Literal["safe", "never"]
 
@@ -46,17 +46,9 @@ def may_have_happened(error: BaseException) -> bool:
     return not isinstance(error, ToolError)
 
 
-class UserJob(Job):
-    """Runs code that may make blocking calls, even if it is async."""
-
-    def _schedule(self, fn: Callable[[], Awaitable[Any]]) -> None:
-        self._loop = self._loop or threads.loop_for(self.context)
-        super()._schedule(fn)
-
-
 def effect(fn: Callable[[], Any], call: Current, *, awaits: bool, inline: bool) -> Job:
     """A job that runs `fn` as this call. Its intent must be durable before it starts."""
-    job = UserJob(fn, awaits=awaits, inline=inline)
+    job = Job(fn, awaits=awaits, inline=inline)
     job.context.run(_enter, call)
     return job
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from perdure import plain
 from perdure.effects.body import body
-from perdure.errors import ConflictError, InvalidValueError
+from perdure.errors import ConflictError, DivergedError, InvalidValueError
 from perdure.ids import checked_id
 from perdure.log import Journal, Moved, Record, View
 from perdure.plain import JsonObject
@@ -89,7 +89,12 @@ class State:
                 return taken[0]
             if noted["origin"] is None:
                 return self._initial(self._journal.read())
-            return Snapshot(self._steadily(partial(replay.recalled, note=noted)))
+            try:
+                return Snapshot(self._steadily(partial(replay.recalled, note=noted)))
+            except DivergedError as error:  # a broad `except` must not get past it
+                if workflow:
+                    workflow.stop(error)
+                raise
 
         if workflow is None:
             return read()

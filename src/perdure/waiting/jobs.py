@@ -112,7 +112,7 @@ class Job(Bell):
 
     def _schedule(self, fn: Callable[[], Awaitable[Any]]) -> None:
         self.is_on_thread = False
-        loop = self._loop or threads.background_loop()
+        loop = self._loop or threads.loop_for(self.context)
         soon(loop, lambda: loop.create_task(self._await(fn)), self.context)
 
     async def _await(self, fn: Callable[[], Awaitable[Any]]) -> None:

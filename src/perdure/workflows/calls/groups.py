@@ -6,7 +6,6 @@ from functools import partial
 from inspect import iscoroutine
 from typing import Any, Literal, TypeVar, overload
 
-from perdure.effects.policy import UserJob
 from perdure.errors import InvalidValueError
 from perdure.log import Record
 from perdure.plain import JsonObject
@@ -183,7 +182,7 @@ class _Group:
                 branch.cleared = len(call.driver.gaps)
             if branch.unwinds:
                 call.driver.active.add(branch.prefix)
-        job = branch.job(fn, awaits=awaits) if branch else UserJob(fn, awaits=awaits)
+        job = branch.job(fn, awaits=awaits) if branch else Job(fn, awaits=awaits)
         self.running[job] = index, branch
 
     def _collect(self, job: Job) -> None:

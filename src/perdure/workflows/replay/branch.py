@@ -19,7 +19,6 @@ from weakref import WeakSet
 
 from perdure.effects.body import body
 from perdure.effects.current import running
-from perdure.effects.policy import UserJob
 from perdure.errors import DivergedError, PerdureError
 from perdure.log import Record
 from perdure.plain import Json, JsonObject
@@ -73,7 +72,7 @@ class Branch:
 
     def job(self, fn: Callable[[], Any], *, awaits: bool, inline: bool = False) -> Job:
         """A job that runs the code of this branch."""
-        job = UserJob(partial(_awaited if awaits else _called, fn), awaits=awaits, inline=inline)
+        job = Job(partial(_awaited if awaits else _called, fn), awaits=awaits, inline=inline)
         job.context.run(body.set, self)
         job.context.run(running.set, None)
         return job
