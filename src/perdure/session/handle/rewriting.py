@@ -143,6 +143,7 @@ class Rewriting(Handle):
     afork = twin(fork)
     adelete = twin(delete)
     aerase = twin(erase)
+    arewrite = twin(rewrite)
 
 
 def _fork_point(view: SessionView, lane: Lane, at: str | None, before: str | None) -> Lane:
