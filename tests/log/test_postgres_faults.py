@@ -304,12 +304,10 @@ def test_ctrl_c_during_a_call_leaves_the_log_usable(postgres, opened):
 
     log = opened(postgres.new_store(schema="interrupted"))
     write(log, "a", {"text": "one"})
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with postgres.connect() as blocker, blocker.transaction():
         blocker.execute("select from interrupted.streams for update")
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             write(log, "a", {"text": "interrupted"})
-    signal.signal(signal.SIGINT, handler)
     write(log, "a", {"text": "two"})
     assert texts(log, "a") == ["one", "two"]
