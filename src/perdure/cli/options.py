@@ -9,7 +9,9 @@ import typer
 from perdure import plain
 from perdure.cli.output.terminal import is_inert
 from perdure.cli.place import Place
+from perdure.display import typed_value
 from perdure.errors import PerdureError
+from perdure.ids import now_ms
 from perdure.log import Kind, Query
 from perdure.session.fold import SESSIONS
 from perdure.state.fold import STATES
@@ -45,14 +47,15 @@ def age(text: str) -> float:
     return float(found[1]) * _SECONDS[found[2]]
 
 
+def _time_ago(text: str) -> int:
+    return max(0, int(now_ms() - 1000 * age(text)))
+
+
 def json_value(text: str) -> plain.Json:
-    """Text that is not JSON stands for itself, unless it looks like an attempt at JSON."""
     try:
-        return plain.decode(text.encode("utf-8", "backslashreplace"))
+        return typed_value(text)
     except ValueError as error:
-        if text.lstrip().startswith(("{", "[", '"')):
-            raise typer.BadParameter(f"{text!r:.80} is not valid JSON: {error}.") from None
-        return text
+        raise typer.BadParameter(f"{text!r:.80} is not valid JSON: {error}.") from None
 
 
 def rows_wanted(limit: int | None, as_json: bool) -> int | None:
@@ -83,8 +86,10 @@ Limit = Annotated[
     ),
 ]
 Since = Annotated[
-    float | None,
-    typer.Option(parser=age, metavar="AGE", help="Only what changed within 15m, 12h, 30d ..."),
+    int | None,
+    typer.Option(
+        parser=_time_ago, metavar="AGE", help="Only what changed within 15m, 12h, 30d ..."
+    ),
 ]
 Output = Annotated[
     str | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")

@@ -1,7 +1,7 @@
 """Import and export of other programs' files."""
 
 from perdure.formats.exporting import FORMATS, ExportReport, aexport_session, export_session
-from perdure.formats.importing import (
+from perdure.formats.importing.files import (
     FolderReport,
     ImportedRun,
     ImportReport,

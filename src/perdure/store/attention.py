@@ -1,7 +1,7 @@
 """All that waits for a person, and what would settle it. It only reads."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -27,7 +27,7 @@ Action: TypeAlias = Literal[
     "accept_losses",
 ]  # fmt: skip
 
-_URGENCY: tuple[Reason, ...] = Reason.__args__  # type: ignore[attr-defined]
+_URGENCY: tuple[Reason, ...] = get_args(Reason)
 
 
 class Item(msgspec.Struct, frozen=True, kw_only=True):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -17,7 +17,8 @@ from perdure.session.handle import Session
 from perdure.session.handle.base import checked_count, checked_metadata, lease_name
 from perdure.waiting import twin
 
-STATUSES = ("idle", "running", "interrupted", "waiting", "failed", "damaged")
+Status = Literal["idle", "running", "interrupted", "waiting", "failed", "damaged"]
+STATUSES: tuple[Status, ...] = get_args(Status)
 
 
 class SessionSummary(msgspec.Struct, frozen=True, gc=False):

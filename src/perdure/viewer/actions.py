@@ -1,6 +1,6 @@
 """What the buttons do. Each is one call of the public API."""
 
-from perdure import plain
+from perdure.display import typed_value
 from perdure.errors import ConflictError, InvalidValueError
 from perdure.plain import Json
 from perdure.store import Store
@@ -68,10 +68,7 @@ def _required(text: str, what: str) -> str:
 
 
 def _value(text: str) -> Json:
-    """JSON, or else plain text. What only looks like JSON is a slip, and is refused."""
     try:
-        return plain.decode(text.strip().encode(errors="surrogatepass") or b"null")
+        return typed_value(text) if text.strip() else None
     except ValueError as error:
-        if text.lstrip()[0] in '{["':
-            raise InvalidValueError(f"This begins like JSON, but is not: {error}.") from None
-        return text
+        raise InvalidValueError(f"This begins like JSON, but is not: {error}.") from None

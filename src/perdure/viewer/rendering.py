@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from perdure.formats.exporting.source import iso
+from perdure.display import counted, dollars, iso, visible
 from perdure.viewer import links, text
 
 
@@ -42,8 +42,8 @@ _environment.filters |= {
     "clip": text.clip,
     "json": text.json_text,
     "pretty": text.pretty,
-    "dollars": text.dollars,
-    "count": text.count,
+    "dollars": dollars,
+    "count": counted,
     "duration": text.duration,
 }
 
@@ -51,7 +51,7 @@ _environment.filters |= {
 def chunks(template: str, /, **context: Any) -> Iterator[bytes]:
     pieces = _environment.get_template(template).generate(context)
     while some := list(islice(pieces, 200)):
-        yield text.visible("".join(some))
+        yield visible("".join(some)).encode()
 
 
 def render(template: str, /, **context: Any) -> bytes:

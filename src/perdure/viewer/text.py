@@ -1,7 +1,6 @@
 """Stored text and values, made fit to read and unable to act."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -12,14 +11,6 @@ from markupsafe import Markup, escape
 
 MARKDOWN_CHARS = 20_000  # longer text is shown as it is, since hostile Markdown parses slowly
 NESTING = 20  # so is text that nests this deep, since the parser drops what lies below
-
-# Controls, what turns the direction of the text around it, and lone surrogates.
-_HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def visible(html: str) -> bytes:
-    """Spells out each character that would be unseen or unsendable."""
-    return _HIDDEN.sub(lambda found: ascii(found[0])[1:-1], html.replace("\r\n", "\n")).encode()
 
 
 def markdown(text: str) -> Markup:
@@ -86,17 +77,6 @@ def json_text(value: Any, limit: int | None = None, indent: int | None = None) -
 def pretty(value: Any, limit: int | None = None) -> str:
     """Text as it is, and anything else as JSON."""
     return clip(value, limit) if isinstance(value, str) else json_text(value, limit, 2)
-
-
-def dollars(cost: float | None) -> str:
-    if cost is None:
-        return "unknown"
-    return f"${cost:.4f}" if 0 < cost < 0.1 else f"${cost:,.2f}"
-
-
-def count(number: float, noun: str = "", plural: str = "") -> str:
-    noun = noun if number == 1 or not noun else plural or f"{noun}s"
-    return f"{round(number):,} {noun}".strip()
 
 
 def duration(ms: float) -> str:

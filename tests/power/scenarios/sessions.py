@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from perdure import to_plain
-from perdure.formats.importing import import_file
+from perdure.formats import import_file
 from perdure.store import Store
 from perdure.store.repair import repair
 from tests.power.explorer import Scenario

@@ -9,11 +9,11 @@ import typer
 from msgspec.structs import asdict
 
 from perdure.cli.options import AsJson, Limit, Since, rows_wanted
-from perdure.cli.output import advice, tables, units
+from perdure.cli.output import advice, tables
 from perdure.cli.output.tables import Column, cells, cut, width
 from perdure.cli.output.terminal import hint, inert, paint, print_json, progress, say, warn
 from perdure.cli.place import at
-from perdure.ids import now_ms
+from perdure.display import counted
 
 if TYPE_CHECKING:
     from perdure.store.search import Hit
@@ -30,28 +30,22 @@ def status(
     $ perdure status
     $ perdure status --since 12h --json
     """
-    place, oldest = at(ctx), 0 if since is None else now_ms() - 1000 * since
-    items = [item for item in place.store.attention() if item.updated >= oldest]
+    place = at(ctx)
+    items = [item for item in place.store.attention() if item.updated >= (since or 0)]
     shown = items[: rows_wanted(limit, as_json)]
     if as_json:
-        fields = ("action", "when", "command")
-        listed = (
-            [dict(zip(fields, c, strict=True)) for c in advice.commands(place, i)] for i in shown
-        )
-        print_json([asdict(i) | {"commands": c} for i, c in zip(shown, listed, strict=True)])
+        print_json([asdict(item) | {"commands": advice.commands(place, item)} for item in shown])
+    elif not place.store.log.exists():
+        place.found_none("")
     elif not items:
-        is_there = place.store.log.exists()
-        say("Nothing needs attention.") if is_there else place.found_none("")
+        say("Nothing needs attention.")
     else:
         for item in shown:
             advice.show(place, item)
-        more = f" See the other {len(items) - len(shown):,} with --limit 0." * (shown != items)
-        say(
-            paint(
-                f"{units.counted(len(items), 'thing needs', 'things need')} attention.{more}",
-                "bold",
-            )
-        )
+        total = f"{counted(len(items), 'thing needs', 'things need')} attention."
+        if hidden := len(items) - len(shown):
+            total += f" See the other {hidden:,} with --limit 0."
+        say(paint(total, "bold"))
         if place.hides_password:
             hint("These commands leave out the store's password: set PGPASSWORD for them.")
     raise typer.Exit(any(item.reason == "damaged" for item in items))

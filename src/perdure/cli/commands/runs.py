@@ -22,7 +22,6 @@ from perdure.cli.output.tables import COST, ID, STATUS, TOKENS, UPDATED, Column,
 from perdure.cli.output.terminal import done, hint, json_text, paint, print_json, say
 from perdure.cli.place import at
 from perdure.errors import ConflictError, PerdureError
-from perdure.ids import now_ms
 from perdure.store.attention import of_run
 from perdure.workflows.control.run import Run
 from perdure.workflows.control.trace import RunEvent, StepInfo, need_text
@@ -48,11 +47,11 @@ def list_runs(
     $ perdure run list --status failed --since 12h
     $ perdure run list --workflow digest --json
     """
-    limit, oldest = rows_wanted(limit, as_json), 0 if since is None else now_ms() - 1000 * since
+    limit = rows_wanted(limit, as_json)
     found = at(ctx).store.runs(
         status=status, workflow=workflow, session=session, prefix=prefix, limit=limit
     )
-    found = [run for run in found if run.updated >= oldest]
+    found = [run for run in found if run.updated >= (since or 0)]
     if as_json:
         print_json(found)
     elif not found:

@@ -26,12 +26,12 @@ from perdure.cli.output.tables import COST, ID, STATUS, TOKENS, UPDATED, Column,
 from perdure.cli.output.terminal import done, paint, print_json, progress, say, warn
 from perdure.cli.output.tree import tree_lines
 from perdure.cli.place import at
-from perdure.ids import now_ms
+from perdure.display import counted
 from perdure.session.events import Event, event_of
 from perdure.session.messages import Entry
 from perdure.store.attention import of_session
+from perdure.store.sessions import Status
 
-Status = Literal["idle", "running", "interrupted", "waiting", "failed", "damaged"]
 Last = Annotated[
     int, typer.Option("--last", "-n", min=0, metavar="N", help="How many entries of the end.")
 ]
@@ -60,7 +60,7 @@ def list_sessions(
         status=status,
         prefix=prefix,
         metadata={key: json_value(value) for key, value in pairs},
-        since=0 if since is None else max(0, int(now_ms() - 1000 * since)),
+        since=since or 0,
         limit=limit,
     )
     if as_json:
@@ -105,7 +105,7 @@ def show(
         ending = {"queued": session.queued(), "has_earlier": has_earlier, "entries": entries}
         print_json(asdict(info) | asdict(summary) | work | ending)
         return
-    facts = units.counted(summary.messages, "message"), units.spent(summary.tokens, summary.cost)
+    facts = counted(summary.messages, "message"), units.spent(summary.tokens, summary.cost)
     say(tables.heading(session.id, summary.status, info.name, *facts), "")
     if has_earlier:
         say(paint("… earlier entries with --last N or --all", "dim"), "")

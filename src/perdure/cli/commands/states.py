@@ -20,6 +20,7 @@ from perdure.cli.output.files import destination
 from perdure.cli.output.tables import ID, STATUS, UPDATED, Column, number
 from perdure.cli.output.terminal import confirm, done, json_text, paint, print_json, say
 from perdure.cli.place import at, require_whole
+from perdure.display import counted
 from perdure.errors import NotFoundError
 from perdure.plain import to_plain
 from perdure.state.versions import Difference
@@ -186,9 +187,9 @@ def prune(
     state = at(ctx).state(name)
     require_whole(name, state.name, yes)
     if (count := state.prune(keep, dry_run=True)) and not dry_run:
-        confirm(f"Drop {units.counted(count, 'version')} of {state.name} for good?", yes)
+        confirm(f"Drop {counted(count, 'version')} of {state.name} for good?", yes)
         count = state.prune(keep)
-    note = f"{'Would drop' if dry_run else 'Dropped'} {units.counted(count, 'version')}."
+    note = f"{'Would drop' if dry_run else 'Dropped'} {counted(count, 'version')}."
     done(note, as_json, id=state.name, versions=count, dry_run=dry_run)
 
 
@@ -202,7 +203,7 @@ def accept_losses(
     state = at(ctx).state(name)
     confirm(f"Go on with {state.name} as it is? A lost command may run a second time.", yes)
     count = state.accept_losses()
-    done(f"Accepted {units.counted(count, 'lost record')}.", as_json, id=state.name, lost=count)
+    done(f"Accepted {counted(count, 'lost record')}.", as_json, id=state.name, lost=count)
 
 
 def delete(ctx: typer.Context, name: StateName, yes: Yes = False, as_json: AsJson = False) -> None:

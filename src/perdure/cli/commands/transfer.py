@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from perdure.cli.options import AcceptEdits, AsJson, GuessLinks
-from perdure.cli.output import problems, units
+from perdure.cli.output import problems
 from perdure.cli.output.terminal import complain, done, hint, print_json, progress
 from perdure.cli.place import NOUNS, at
+from perdure.display import counted
 from perdure.store import open as open_store
 
 if TYPE_CHECKING:
@@ -62,13 +63,13 @@ def import_sessions(
             )
         new = sum(file.is_new for file in folder.imported)
         known = f", and had {len(folder.imported) - new:,} already" * (new < len(folder.imported))
-        done(f"Imported {units.counted(new, 'session')}{known}.", False)
+        done(f"Imported {counted(new, 'session')}{known}.", False)
     raise typer.Exit(bool(folder.refused) or any(file.is_damaged for file in folder.imported))
 
 
 def _show(file: "ImportReport") -> None:
-    counts = units.counted(file.messages, "message")
-    counts += f", {units.counted(len(file.runs), 'run')}" * bool(file.runs)
+    counts = counted(file.messages, "message")
+    counts += f", {counted(len(file.runs), 'run')}" * bool(file.runs)
     what = f"Imported {file.path} as" if file.is_new else f"{file.path} was imported before, as"
     done(f"{what} {file.id} ({counts}).", False)
     problems.show(file.problems, remedies=True)

@@ -6,9 +6,10 @@ import typer
 from msgspec.structs import asdict
 
 from perdure.cli.options import AcceptEdits, AsJson, DryRun, GuessLinks, Yes, age
-from perdure.cli.output import problems, units
+from perdure.cli.output import problems
 from perdure.cli.output.terminal import confirm, done, inert, paint, print_json, progress, say
 from perdure.cli.place import NOUNS, Place, at
+from perdure.display import counted
 from perdure.store.kinds import KINDS
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def check(
         if stream.is_damaged:
             say(f"  {paint(place.command('repair', stream.id, kind=NOUNS[stream.kind]), 'cyan')}")
         say("")
-    read = f"{units.counted(found.lines, 'line')} of {units.counted(found.streams, 'log')}"
+    read = f"{counted(found.lines, 'line')} of {counted(found.streams, 'log')}"
     if damaged := sum(stream.is_damaged for stream in found.findings):
         say(paint(f"Checked {read}: {damaged:,} damaged.", "bold red"))
         raise typer.Exit(1)
@@ -126,11 +127,11 @@ def prune(
     store = at(ctx).store
     ids = store.prune(keep=keep, older_than=older_than, dry_run=True)
     if ids and not dry_run:
-        confirm(f"Delete {units.counted(len(ids), 'run')} for good?", yes)
+        confirm(f"Delete {counted(len(ids), 'run')} for good?", yes)
         ids = store.prune(keep=keep, older_than=older_than)
     if dry_run and not as_json:
         say(*map(inert, ids))
-    note = f"{'Would delete' if dry_run else 'Deleted'} {units.counted(len(ids), 'run')}."
+    note = f"{'Would delete' if dry_run else 'Deleted'} {counted(len(ids), 'run')}."
     done(note, as_json, runs=ids, dry_run=dry_run)
 
 

@@ -1,7 +1,8 @@
 """Something that needs a person, with the commands that would settle it."""
 
-from collections.abc import Iterator
 from functools import partial
+
+import msgspec
 
 from perdure.cli.modules import suggested
 from perdure.cli.output import units
@@ -21,6 +22,12 @@ _TITLES = {
 }
 
 
+class Suggestion(msgspec.Struct, frozen=True):
+    action: str
+    when: str  # to choose it
+    command: str
+
+
 def show(place: Place, item: Item) -> None:
     lane = "" if item.lane == "main" else f"lane {item.lane}"
     title, style = _TITLES[item.reason]
@@ -35,18 +42,19 @@ def show(place: Place, item: Item) -> None:
 
 
 def show_commands(place: Place, item: Item) -> None:
-    for _, when, command in commands(place, item):
-        if when:
-            say(f"    {paint(f'# {when}', 'dim')}")
-        say(f"    {paint(command, 'cyan')}")
+    for each in commands(place, item):
+        if each.when:
+            say(f"    {paint(f'# {each.when}', 'dim')}")
+        say(f"    {paint(each.command, 'cyan')}")
     say("")
 
 
-def commands(place: Place, item: Item) -> Iterator[tuple[str, str, str]]:
-    """Each action, when to choose it, and its command."""
-    for action in item.actions:
-        for when, command in _commands(place, item, action):
-            yield action, when, command
+def commands(place: Place, item: Item) -> list[Suggestion]:
+    return [
+        Suggestion(action, when, command)
+        for action in item.actions
+        for when, command in _commands(place, item, action)
+    ]
 
 
 def _commands(place: Place, item: Item, action: str) -> list[tuple[str, str]]:

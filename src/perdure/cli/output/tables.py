@@ -3,12 +3,14 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from shutil import get_terminal_size
 from textwrap import wrap
 from typing import Any, NamedTuple
 
 from perdure.cli.output import units
 from perdure.cli.output.terminal import hint, inert, paint, say
+from perdure.display import dollars
 
 GAP = "  "
 STATUS_STYLES = {
@@ -35,7 +37,7 @@ ID = Column("ID", "bold", least=18)
 STATUS = Column("STATUS", None)
 UPDATED = Column("UPDATED", "dim", for_person=units.ago, for_pipe=units.instant)
 TOKENS = Column("TOKENS", is_number=True, for_person=units.short)
-COST = Column("COST", is_number=True, for_person=units.money)
+COST = Column("COST", is_number=True, for_person=partial(dollars, unknown="?"))
 
 
 def number(title: str) -> Column:

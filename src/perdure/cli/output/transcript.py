@@ -5,6 +5,7 @@ import sys
 from perdure.cli.output import units
 from perdure.cli.output.tables import cut, width, wrapped
 from perdure.cli.output.terminal import paint, say
+from perdure.display import counted
 from perdure.session.messages import Entry, Message
 from perdure.session.readable import Part, readable
 
@@ -39,7 +40,7 @@ def _lines(part: Part, folds: bool) -> list[str]:
         return [paint(line, style) for line in lines]
     kept = [paint(cut(line, width() - 2), style) for line in lines[:FOLDED_LINES]]
     if hidden := len(lines) - len(kept):
-        kept.append(paint(f"… {units.counted(hidden, 'more line')} with --full", "dim"))
+        kept.append(paint(f"… {counted(hidden, 'more line')} with --full", "dim"))
     return kept
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from perdure.cli.output import units
 from perdure.cli.output.tables import cells, cut, width
 from perdure.cli.output.terminal import paint
 from perdure.cli.output.transcript import preview
+from perdure.display import counted
 from perdure.session.messages import Entry
 
 DEEPEST = 45  # characters of indent, so that the output grows no faster than the tree
@@ -25,7 +25,7 @@ def tree_lines(
                 skipped.append(entry)
                 continue
             if len(skipped) > 1:
-                yield paint(f"{indent}⋮ {units.counted(len(skipped), 'entry', 'entries')}", "dim")
+                yield paint(f"{indent}⋮ {counted(len(skipped), 'entry', 'entries')}", "dim")
             elif skipped:
                 yield _line(skipped[0], indent, marks)
             yield _line(entry, indent, marks)

@@ -2,6 +2,7 @@
 
 import time
 
+from perdure.display import dollars
 from perdure.ids import now_ms
 
 _LAST_SECOND = 253_402_214_400  # in the year 9999
@@ -35,13 +36,6 @@ def ago(ms: int) -> str:
     return clock(ms) if elapsed < -60_000 else "now" if elapsed < 10_000 else f"{span(elapsed)} ago"
 
 
-def money(cost: float | None) -> str:
-    """An unknown price is not zero."""
-    if cost is None:
-        return "?"
-    return f"${cost:,.2f}" if cost >= 0.1 or not cost else f"${max(cost, 0.0001):.4f}"
-
-
 def short(number: float) -> str:
     for unit, size in (("B", 10**9), ("M", 10**6), ("k", 1000)):
         if number >= size:
@@ -49,11 +43,7 @@ def short(number: float) -> str:
     return str(round(number))
 
 
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
 def spent(tokens: float, cost: float | None) -> str:
     if not (tokens or cost):
         return ""
-    return f"{short(tokens)} tokens, {'price unknown' if cost is None else money(cost)}"
+    return f"{short(tokens)} tokens, {dollars(cost, 'price unknown')}"

@@ -1,11 +1,11 @@
 """Writes a session in another format, a page of its log at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
 import msgspec
 
-from perdure.errors import InvalidValueError, NotFoundError, StorageError
+from perdure.errors import InvalidValueError, StorageError
 from perdure.formats.exporting.markdown import write_markdown
 from perdure.formats.exporting.pi import write_pi
 from perdure.formats.exporting.source import Source
@@ -44,19 +44,22 @@ def export_session(
         raise InvalidValueError(
             f"`format` must be one of {', '.join(FORMATS)}, not {format!r:.80}."
         )
-    if not isinstance(session, Session):
-        raise InvalidValueError(f"Export takes a `store.session(id)`, not {session!r:.80}.")
     if not (progress is None or callable(progress)):
         raise InvalidValueError(f"`progress` must be a function, not {progress!r:.80}.")
+    source = Source(session, branch_only, progress)
+    size = write_all(_WRITERS[format](source), out)
+    return ExportReport(format, source.finish(), size, source.notes())
+
+
+def write_all(chunks: Iterable[bytes], out: BinaryIO) -> int:
+    """Returns the number of bytes."""
     try:
         out.write(b"")
     except (AttributeError, TypeError, ValueError):
         raise InvalidValueError('`out` must be a file that was opened with "wb".') from None
-    source, size = Source(session, branch_only, progress), 0
-    if source.view.position is None:
-        raise NotFoundError(f"There is no session {session.id!r} to export.")
+    size = 0
     try:
-        for chunk in _WRITERS[format](source):
+        for chunk in chunks:
             out.write(chunk)
             size += len(chunk)
         out.flush()
@@ -64,7 +67,7 @@ def export_session(
         raise
     except OSError as error:
         raise StorageError(f"The export is not complete: {error.strerror or error}.") from error
-    return ExportReport(format, source.finish(), size, source.notes())
+    return size
 
 
 aexport_session = twin(export_session)

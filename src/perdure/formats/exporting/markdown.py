@@ -3,15 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from perdure.formats.exporting.source import Source, iso
+from perdure.display import iso, visible
+from perdure.formats.exporting.source import Source
 from perdure.log import Record
 from perdure.plain import well_formed
 from perdure.session.branch import read_at
 from perdure.session.readable import Part, readable
 
 _BACKTICKS = re.compile("`+")
-# What a terminal would act on, and what turns the direction of the text around it.
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _INTRODUCTIONS = {"thinking": "Thinking", "call": "Calls", "image": "Image", "data": "Data"}
 
 
@@ -74,5 +73,4 @@ def _fence(text: str, least: int) -> str:
 
 
 def _visible(text: str) -> str:
-    text = well_formed(text).replace("\r\n", "\n")
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return visible(well_formed(text))

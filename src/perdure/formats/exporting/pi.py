@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
+from perdure.display import iso
 from perdure.formats.exporting.runs import run_entries
-from perdure.formats.exporting.source import Source, iso, json_line
+from perdure.formats.exporting.source import Source, json_line
 from perdure.formats.importing.v3 import CUSTOM
 from perdure.log import Record
 from perdure.plain import JsonObject

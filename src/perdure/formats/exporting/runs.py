@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from perdure.display import iso
 from perdure.errors import DamagedError, NotFoundError, VersionError
-from perdure.formats.exporting.source import Source, iso
+from perdure.formats.exporting.source import Source
 from perdure.formats.importing.snapshots import VERSION
 from perdure.log import Query
 from perdure.plain import JsonObject, encode

@@ -2,24 +2,29 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime, timedelta
 from functools import cached_property
 
+from perdure.errors import InvalidValueError, NotFoundError
 from perdure.log import Record
 from perdure.plain import JsonObject, encode
 from perdure.session.branch import find_lane, places, read_at
 from perdure.session.handle import Session
 
 PROGRESS_EVERY = 1000
-_EPOCH = datetime(1970, 1, 1)
-_LAST_MS = 253_402_300_799_999  # the end of the year 9999
 
 
 class Source:
     def __init__(
-        self, session: Session, branch_only: bool, progress: Callable[[int, int], object] | None
+        self,
+        session: Session,
+        branch_only: bool,
+        progress: Callable[[int, int], object] | None = None,
     ) -> None:
+        if not isinstance(session, Session):
+            raise InvalidValueError(f"Export takes a `store.session(id)`, not {session!r:.80}.")
         self.session, self.view, self.branch_only = session, session.journal.read(), branch_only
+        if self.view.position is None:
+            raise NotFoundError(f"There is no session {session.id!r} to export.")
         self.lane = find_lane(self.view, session.lane_name)
         self.lost: Counter[str] = Counter()  # by sentence, with {} where the count goes
         self._progress, self._done = progress, 0
@@ -71,7 +76,3 @@ class Source:
 
 def json_line(fields: JsonObject) -> bytes:
     return encode(fields) + b"\n"
-
-
-def iso(ms: int) -> str:
-    return (_EPOCH + timedelta(0, 0, 0, min(ms, _LAST_MS))).isoformat("T", "milliseconds") + "Z"

@@ -1,18 +1,24 @@
 """A session file that another program wrote: its lines, and which format they are in."""
 
-import re
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import BinaryIO
 
 from perdure.errors import InvalidValueError, VersionError
 from perdure.log import Record, lines
-from perdure.store.repair.damage import Gap, Item, Problem, Progress, Unreadable, parsed
+from perdure.store.repair.damage import (
+    LINE_START,
+    Gap,
+    Item,
+    Problem,
+    Progress,
+    Unreadable,
+    parsed,
+    parsed_or_none,
+)
 
 PAGE_BYTES = 256 << 10
-_START = re.compile(rb'\{"(?:kind|type)":')
 _V3_TYPES = ("message", "model_change", "thinking_level_change", "compaction", "custom")
 
 
@@ -28,7 +34,7 @@ def raw_lines(file: BinaryIO, size: int | None, progress: Progress | None) -> It
 def format_of(raws: Iterable[bytes], where: str) -> tuple[str, bool]:
     """The format that the first lines are in, and whether its header is among them."""
     first = list(islice(filter(None, (raw.removeprefix(BOM_UTF8).strip() for raw in raws)), 3))
-    records = [_object(raw) for raw in first]
+    records = list(map(parsed_or_none, first))
     header = next(filter(None, records), None)  # a title or a fence may stand above it
     if any(lines.frame_of(raw) for raw in first) or "perdure" in (header or ()):
         return "perdure", True
@@ -79,13 +85,6 @@ def _why_unreadable(first: list[bytes]) -> str | None:
     return None
 
 
-def _object(raw: bytes) -> Record | None:
-    try:
-        return parsed(raw)
-    except Unreadable:
-        return None
-
-
 def items(raws: Iterable[bytes], problems: list[Problem]) -> Iterator[Item]:
     """Each line that is not blank. Only the last may be cut short without that being damage."""
     held: tuple[Gap, Unreadable] | None = None
@@ -116,9 +115,8 @@ def items(raws: Iterable[bytes], problems: list[Problem]) -> Iterator[Item]:
 
 def _parts(data: bytes) -> tuple[Record | bytes, ...]:
     """After a crash, pi goes on writing on the line that was cut short."""
-    for start in islice(_START.finditer(data, 1), 64):
-        with suppress(Unreadable):
-            last = parsed(data[start.start() :])
-            if "timestamp" in last or "seq" in last:
-                return data[: start.start()], last
+    for start in islice(LINE_START.finditer(data, 1), 64):
+        last = parsed_or_none(data[start.start() :])
+        if last and ("timestamp" in last or "seq" in last):
+            return data[: start.start()], last
     return (data,) if data else ()

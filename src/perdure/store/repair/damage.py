@@ -19,6 +19,7 @@ Progress: TypeAlias = Callable[[int, int | None], object]
 
 WINDOW = 256  # lines; what explains a gap stands close behind it
 
+LINE_START = re.compile(rb'\{"(?:kind|type)":')
 _FIELD = re.compile(rb'"(kind|id|parentId|lane)": ?(?:"([ !#-\[\]-~]{1,1000})"|null)')
 
 
@@ -104,6 +105,13 @@ def parsed(raw: bytes) -> JsonObject:
         except ValueError:
             raise Unreadable("too_deep", f"A value is nested more than {limit} deep") from None
     return record
+
+
+def parsed_or_none(raw: bytes) -> JsonObject | None:
+    try:
+        return parsed(raw)
+    except Unreadable:
+        return None
 
 
 class Lookahead(Generic[T]):

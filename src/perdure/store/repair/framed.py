@@ -1,6 +1,5 @@
 """Reads one of perdure's own logs to its end, whatever happened to it."""
 
-import re
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -9,9 +8,17 @@ from typing import NamedTuple
 from perdure.errors import DamagedError, VersionError
 from perdure.log import Record, lines
 from perdure.plain import JsonObject
-from perdure.store.repair.damage import Gap, Item, Lookahead, Problem, Unreadable, parsed
+from perdure.store.repair.damage import (
+    LINE_START,
+    Gap,
+    Item,
+    Lookahead,
+    Problem,
+    Unreadable,
+    parsed,
+    parsed_or_none,
+)
 
-_START = re.compile(rb'\{"(?:kind|type)":')
 _EDITED = "The line was edited: it is valid JSON, but does not match its checksum"
 
 
@@ -88,7 +95,8 @@ class FramedLog:
                     commit = frame.commit
             held.append(piece)
             is_open = frame is not None and not frame.is_last
-            if frame is None and _is_object(piece.data):  # a crash leaves no whole line wrong
+            # A crash leaves no whole line wrong.
+            if frame is None and parsed_or_none(piece.data) is not None:
                 yield from self._place_all(held)
             elif frame and frame.is_last:
                 if self._is_creating or all(each.is_intact for each in held):
@@ -217,7 +225,7 @@ def _parts(line: int, data: bytes) -> Iterator[Piece]:
     """A destroyed newline joins a good line to its neighbour. Its checksum finds it again."""
     done = 0
     for end in lines.frame_ends(data):
-        for start in islice(_START.finditer(data, done, end), 64):
+        for start in islice(LINE_START.finditer(data, done, end), 64):
             if (piece := _piece(line, data[start.start() : end])).is_intact:
                 if before := data[done : start.start()].strip():
                     yield _piece(line, before)
@@ -226,11 +234,3 @@ def _parts(line: int, data: bytes) -> Iterator[Piece]:
                 break
     if done < len(data):
         yield _piece(line, data[done:])
-
-
-def _is_object(data: bytes) -> bool:
-    try:
-        parsed(data)
-    except Unreadable:
-        return False
-    return True

@@ -7,6 +7,7 @@ from typing import Any
 from perdure.errors import DamagedError, InvalidValueError, PerdureError, VersionError
 from perdure.ids import now_ms
 from perdure.log import Journal, Kind, Record
+from perdure.log.journal import MISSHAPEN
 from perdure.session import keys
 from perdure.session.fold import SESSIONS
 from perdure.session.handle.base import lease_name
@@ -98,7 +99,7 @@ def _folded(items: Iterable[Item], kind: Kind[Any], problems: list[Problem]) -> 
                 tuple(kind.keys(record))
             except VersionError as error:
                 raise VersionError(f"Line {item[0]}: {error} Upgrade perdure.") from None
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
+            except MISSHAPEN as error:
                 detail = f"The record does not fit those before it: {error}"
                 problems.append(Problem(item[0], "invalid_record", detail, "It is given up"))
                 stand_ins = [{"type": "lost"}]

@@ -9,6 +9,7 @@ import msgspec
 
 from perdure.errors import DamagedError, InvalidValueError, PerdureError, VersionError
 from perdure.log import Kind, Log, Moved, Record, lines
+from perdure.log.journal import MISSHAPEN
 from perdure.session.fold import SESSIONS
 from perdure.session.handle.base import checked_count
 from perdure.store.search import passages
@@ -128,7 +129,7 @@ class _Search:
             known.position = stream.catch_up(before, take)
         except Moved:
             return False
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except MISSHAPEN as error:
             detail = "this record has a shape that perdure does not know"
             raise lines.damaged(stream.where, seq + 1, "invalid_record", detail) from error
         return known.position != before

@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 
 from starlette.responses import Response
 
+from perdure.display import visible
 from perdure.plain import Json
 from perdure.viewer.links import Fields
-from perdure.viewer.text import json_text, visible
+from perdure.viewer.text import json_text
 
 Page: TypeAlias = tuple[str, dict[str, Any]]
 
