@@ -30,6 +30,21 @@ def test_a_folder_is_imported_once(cli):
     assert len(cli("session", "list", "--limit", 3).out.splitlines()) == 3
 
 
+def test_a_file_that_has_grown_does_not_stop_its_folder(files):
+    Path("pi").mkdir()
+    whole = (OURS / "sessions" / "v3-linear.jsonl").read_bytes().splitlines(keepends=True)
+    Path("pi/a.jsonl").write_bytes(b"".join(whole[:-1]))
+    id = files.json("import", "pi")["imported"][0]["id"]
+    Path("pi/a.jsonl").write_bytes(b"".join(whole))
+    Path("pi/b.jsonl").write_bytes((OURS / "sessions" / "v4-linear-run.jsonl").read_bytes())
+
+    again = files("import", "pi", status=1)
+    assert again.out == "Imported 1 session.\n"
+    assert all(each in again.err for each in ("a.jsonl", "--id NEW", "delete the session"))
+    files("session", "delete", id, "--yes")
+    assert files("import", "pi").out == "Imported 1 session, and had 1 already.\n"
+
+
 @pytest.mark.parametrize("format", ["pi", "v4"])
 def test_an_export_can_be_imported(files, format):
     files("import", OURS / "sessions" / "v3-linear.jsonl", "--id", "a")

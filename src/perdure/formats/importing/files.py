@@ -33,6 +33,11 @@ from perdure.workflows.fold import RUNS
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_IF_CHANGED = (
+    "If the file has grown or changed since it was imported, import it under another id "
+    "(`perdure import FILE --id NEW`), or delete the session and import it again."
+)
+
 
 class ImportedRun(msgspec.Struct, frozen=True):
     id: str
@@ -103,7 +108,7 @@ def import_file(
             has_lanes=format in ("perdure", "v4"),
             guess_links=guess_links,
         )
-        is_new = _publish(store.log.journal(SESSIONS, id), header, mender.records())
+        is_new = _publish(store.log.journal(SESSIONS, id), header, mender.records(), _IF_CHANGED)
     found_runs = list(_import_runs(store, snapshots, id, problems))
     counts = mender.ledger.entries, mender.ledger.messages
     return ImportReport(where, id, format, is_new, *counts, found_runs, in_order(problems))
@@ -210,7 +215,9 @@ def _import_runs(
             yield ImportedRun(snapshot["runId"], journal.read().fold.status, is_new)
 
 
-def _publish(journal: Journal[Any], header: JsonObject, records: Iterator[Record]) -> bool:
+def _publish(
+    journal: Journal[Any], header: JsonObject, records: Iterator[Record], advice: str = ""
+) -> bool:
     """Create the stream. If it is there, it must begin with these records, and may have gone on."""
     has_begun = False
 
@@ -231,8 +238,6 @@ def _publish(journal: Journal[Any], header: JsonObject, records: Iterator[Record
     if any(view.header.get(name) != header.get(name) for name in ("createdAt", "session")) or any(
         record | {"seq": seq} != next(stored, None) for seq, record in enumerate(records, 1)
     ):
-        raise ConflictError(
-            f"{journal.stream.where} already exists, and holds something else. If the file has "
-            "changed since it was imported, import it under another id."
-        )
+        message = f"{journal.stream.where} already exists, and holds something else. {advice}"
+        raise ConflictError(message.strip())
     return False
