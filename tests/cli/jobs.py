@@ -47,3 +47,12 @@ def review() -> object:
 @perdure.workflow
 def fragile() -> str:
     return open("needed.txt").read()
+
+
+def moody_model(request):
+    if not os.path.exists("needed.txt"):
+        raise perdure.ModelError("The key has expired.")
+    return say(f"Told: {request.instructions}")
+
+
+moody = perdure.Agent(moody_model, name="m")

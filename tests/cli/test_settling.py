@@ -34,6 +34,18 @@ def test_a_tool_that_was_cut_off(cli, store):
     assert (ledger(), reasons(cli)) == (["charge 8"], [])
 
 
+def test_an_agent_that_failed_is_tried_again(cli, store):
+    cli.script("jobs.moody.run(store.session('t'), 'Hi', id='m1', instructions='Be brief.')")
+    assert reasons(cli) == [("t", "failed")]
+    assert "session resume t --module MODULE" in cli("session", "show", "t").out
+    assert "expired" in cli.process("session", "resume", "t", "-m", "jobs", status=1).stdout
+    Path("needed.txt").touch()
+    assert "Told: Be brief." in cli.process("session", "resume", "t", "-m", "jobs").stdout
+    assert [m.text for m in store.session("t").messages() if m.role == "user"] == ["Hi"]
+    assert reasons(cli) == []
+    assert "no work" in cli("session", "resume", "t", "-m", "jobs", status=1).err
+
+
 def test_a_step_that_was_cut_off(cli):
     cli.script("store.run(jobs.payroll, 'May', id='may')", DIE="1")
     assert reasons(cli) == [("may", "interrupted")]
@@ -73,6 +85,7 @@ def test_signals_failures_cancelling_and_pruning(files):
 def test_deny_steer_and_abort(files):
     files.script("jobs.support.run(store.session('t'), 'Refund order 7')")
     assert "session approve t call_" in files("session", "show", "t").out
+    assert "empty" in files("session", "steer", "t", " ", status=2).err
     assert files.json("session", "steer", "t", "Use EUR")["queue"] == "steer"
     files("session", "deny", "t", "--reason", "Too much")
     assert "No call waits" in files("session", "approve", "t", status=1).err
@@ -96,3 +109,10 @@ def test_damage_is_found_and_repaired_only_on_request(files):
     files("repair", "t", "--yes")
     assert files.json("check", "t")["is_damaged"] is False
     assert "three" in files("session", "show", "t").out
+
+
+def test_a_folder_that_holds_nothing_gets_no_all_clear(files):
+    Path(files.location).mkdir()
+    assert files("status")[1:] == ("", f"Nothing is stored in {files.location}.\n")
+    perdure.open(files.location).session("t").append("Hi")
+    assert files("status").out == "Nothing needs attention.\n"

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from perdure.errors import DamagedError, NotFoundError, VersionError
 from perdure.log import Query, Summary, View, lines
 from perdure.plain import JsonObject, to_plain
+from perdure.session import keys
+from perdure.session.branch import find_lane
 from perdure.session.fold import SESSIONS
 from perdure.session.handle import Session
 from perdure.session.operation import Operation
@@ -109,7 +111,19 @@ def of_session(store: "Store", summary: Summary) -> Iterator[Item]:
     finish = view.fold.lanes["main"].last_finish
     if is_own and not view.fold.busy and finish and finish["outcome"] == "failed":
         cause = (finish.get("error") or {}).get("message") or "no cause was recorded"
-        yield replace(item, reason="failed", what=f"The agent failed: {cause}", actions=("show",))
+        item = replace(item, reason="failed", what=f"The agent failed: {cause}", actions=("show",))
+        run = failed_run(session)
+        yield replace(item, agent=run.agent, actions=("resume",)) if run else item
+
+
+def failed_run(session: Session) -> Operation | None:
+    """The lane's last operation as it began, if that was an agent's run and it failed."""
+    view = session.journal.read()
+    finish = find_lane(view, session.lane_name).last_finish
+    start = finish and finish["outcome"] == "failed" and view.find(keys.ID + finish["runId"])
+    if not start or start["intent"]["kind"] != "run":
+        return None
+    return Operation(start["id"], start["intent"], start.get("sourceLeafId"), start["timestamp"])
 
 
 _WHY_HELD = {

@@ -14,6 +14,8 @@ from perdure.cli.output.tables import Column, cells, cut, width
 from perdure.cli.output.terminal import hint, inert, paint, print_json, progress, say, warn
 from perdure.cli.place import at
 from perdure.display import counted
+from perdure.log import Query
+from perdure.store.kinds import KINDS
 
 if TYPE_CHECKING:
     from perdure.store.search import Hit
@@ -35,10 +37,12 @@ def status(
     shown = items[: rows_wanted(limit, as_json)]
     if as_json:
         print_json([asdict(item) | {"commands": advice.commands(place, item)} for item in shown])
-    elif not place.store.log.exists():
-        place.found_none("")
     elif not items:
-        say("Nothing needs attention.")
+        log = place.store.log
+        if any(log.summaries(kind, Query(limit=1)) for kind in KINDS):
+            say("Nothing needs attention.")
+        else:  # it may be the wrong folder, so this is no all-clear
+            place.found_none(f"Nothing is stored in {log.location}.")
     else:
         for item in shown:
             advice.show(place, item)

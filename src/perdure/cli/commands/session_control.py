@@ -12,6 +12,7 @@ from perdure.cli.output.terminal import confirm, done, hint, inert, print_json, 
 from perdure.cli.place import at, require_whole, unique_prefix
 from perdure.errors import ConflictError, NotFoundError
 from perdure.session.handle import Session
+from perdure.store.attention import failed_run
 
 CallId = Annotated[
     str | None, typer.Argument(metavar="CALL", help="The call's id, unless only one waits.")
@@ -68,6 +69,8 @@ def steer(
     $ perdure session steer ticket-7 "Use euros."
     $ perdure session steer ticket-7 "Then mail me." --follow-up
     """
+    if not text.strip():  # most likely a variable that is not set
+        raise typer.BadParameter("it is empty.", param_hint="TEXT")
     session = at(ctx).session(id, lane)
     queued = session.follow_up(text) if follow_up else session.steer(text)
     when = {"steer": "at its next turn", "followUp": "when it has finished"}
@@ -167,21 +170,20 @@ def _decided(session: Session, call: str, verdict: str, past: str, as_json: bool
 def resume(
     ctx: typer.Context, id: SessionId, module: Module, lane: Lane = "main", as_json: AsJson = False
 ) -> None:
-    """Go on with a session's interrupted agent, in this process.
+    """Go on with a session's agent in this process. One that failed tries again.
 
     The module must have the agent that began the work: the one with its name, or only one.
 
     $ perdure session resume ticket-7 --module support.py
     """
     session = at(ctx).session(id, lane)
-    if (flight := session.in_flight()) is None:
+    if flight := session.in_flight():
+        result = _agent(module, flight.agent).resume(session)
+    elif failed := failed_run(session):
+        instructions = failed.intent.get("systemPromptOverride")
+        result = _agent(module, failed.agent).run(session, instructions=instructions)
+    else:
         raise ConflictError(f"Session {session.id!r} has no work to resume.")
-    members = vars(modules.load(module)).values()
-    agents = {each for each in members if isinstance(each, Agent) and each.name == flight.agent}
-    if len(agents) != 1:
-        wanted = f"named {flight.agent!r}" if flight.agent else "without a name"
-        raise NotFoundError(f"{module} must have one agent {wanted}, and has {len(agents)}.")
-    result = agents.pop().resume(session)
     if as_json:
         fields = {"text": result.text, "pending": result.pending, "error": result.error}
         print_json({"id": session.id, "status": result.status} | fields)
@@ -190,6 +192,15 @@ def resume(
             transcript.show(result.message, full=True)
         say(tables.heading(session.id, result.status, result.error))
     raise typer.Exit(result.status == "failed")
+
+
+def _agent(module: str, name: str | None) -> Agent:
+    members = vars(modules.load(module)).values()
+    agents = {each for each in members if isinstance(each, Agent) and each.name == name}
+    if len(agents) != 1:
+        wanted = f"named {name!r}" if name else "without a name"
+        raise NotFoundError(f"{module} must have one agent {wanted}, and has {len(agents)}.")
+    return agents.pop()
 
 
 def erase(

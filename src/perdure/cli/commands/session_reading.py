@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Annotated, Any, Literal
 
 import typer
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from perdure.cli.options import (
     AsJson,
@@ -115,10 +115,7 @@ def show(
         text = tables.cut(queued.message.text if queued.message else queued.id, 200)
         say(f"{paint('Queued', 'bold yellow')}  {paint(queued.queue, 'dim')}", f"  {text}", "")
     for item in of_session(place.store, listed):
-        if item.reason != "failed":
-            advice.show(place, item)
-        else:
-            say(paint(item.what, "red"))
+        advice.show(place, replace(item, actions=()) if item.actions == ("show",) else item)
 
 
 def context(

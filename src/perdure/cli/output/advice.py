@@ -78,6 +78,9 @@ def _commands(place: Place, item: Item, action: str) -> list[tuple[str, str]]:
             ]
         case "signal":
             return [("", command(item.name or ""))]
+        case "resume" if item.kind == "session" and item.reason == "failed":
+            # Its script would only be given the recorded failure.
+            return [("try again, with your agent's file as MODULE", command(module="MODULE"))]
         case "resume":
             module = suggested(item.module)
             when = "run your script again, or name its file as MODULE" if module == "MODULE" else ""
