@@ -1,7 +1,9 @@
 """Whether a line may follow the lines before it. Every line passes here before it is written."""
 
+from collections.abc import Container
 from typing import Protocol
 
+from perdure.errors import InvalidValueError
 from perdure.log import Record
 from perdure.plain import JsonObject
 from perdure.session import keys
@@ -25,14 +27,17 @@ class Past(Protocol):
         """The settings of the branch that ends there; see `fold.setting_of`."""
 
 
-def admit(line: Record, fold: SessionFold, past: Past) -> None:
-    """Raise InvalidValueError with its code, or else note on the line what the fold will need."""
+def admit(line: Record, fold: SessionFold, past: Past, fresh: Container[str] = ()) -> None:
+    """Raise InvalidValueError with its code, or else note on the line what the fold will need.
+
+    `fresh` holds ids that need no look-up, since no earlier line can have them.
+    """
     check_shape(line)
     kind = line["kind"]
     if kind == "entry":
-        _admit_entry(line, fold, past)
+        _admit_entry(line, fold, past, fresh)
     elif kind == "record":
-        _admit_record(line, fold, past)
+        _admit_record(line, fold, past, fresh)
     elif kind == "lane":
         line.pop("_settings", None)
         if (leaf := line.get("leafId")) is not None:
@@ -43,11 +48,14 @@ def admit(line: Record, fold: SessionFold, past: Past) -> None:
         _require_landed(line["targetId"], past, "references_missing_label_target")
 
 
-def _admit_entry(entry: Record, fold: SessionFold, past: Past) -> None:
+def _admit_entry(entry: Record, fold: SessionFold, past: Past, fresh: Container[str]) -> None:
     id, name, parent = entry["id"], entry.get("lane"), entry.setdefault("parentId", None)
-    _require_unused(id, past)
+    if id not in fresh:
+        _require_unused(id, past)
     if name is not None:
-        if parent != _lane(name, fold).leaf:
+        if (lane := fold.lanes.get(name)) is None:
+            raise _missing_lane(name)
+        if parent != lane.leaf:
             raise refuse(
                 "does_not_chain_to_lane_leaf", f"Entry {id!r} does not follow lane {name!r}"
             )
@@ -57,8 +65,8 @@ def _admit_entry(entry: Record, fold: SessionFold, past: Past) -> None:
     if id in fold.promised:
         for record in fold.promised[id]:
             _require_match(record, entry)
-    elif carrier := past.find(keys.PROVISIONED + id):  # cancelled, or left by a finished run
-        _require_match(carrier, entry)
+    elif id not in fresh and (carrier := past.find(keys.PROVISIONED + id)):
+        _require_match(carrier, entry)  # it was cancelled, or left by a finished run
         if past.find(keys.CANCELLED + id):
             raise refuse("invalid_queue_cancellation", f"Entry {id!r} was cancelled in its queue")
 
@@ -69,9 +77,11 @@ def check_handle(entry: Record) -> None:
             raise refuse("invalid_deferred_handle", "A deferred reply needs its `deferred` handle")
 
 
-def _admit_record(record: Record, fold: SessionFold, past: Past) -> None:
-    lane = _lane(record["lane"], fold)
-    _require_unused(record["id"], past)
+def _admit_record(record: Record, fold: SessionFold, past: Past, fresh: Container[str]) -> None:
+    if (lane := fold.lanes.get(record["lane"])) is None:
+        raise _missing_lane(record["lane"])
+    if record["id"] not in fresh:
+        _require_unused(record["id"], past)
     operation = None if record.get("runId") is None else _operation(record, lane, past)
     match record["type"]:
         case "step_attempt" if operation:
@@ -84,20 +94,18 @@ def _admit_record(record: Record, fold: SessionFold, past: Past) -> None:
             _check_note(record["name"], record["data"], operation)
         case "queue_cancelled":
             _check_cancellation(record, lane, past)
-    for target in keys.targets_of(record):  # or it could never land, and its lane would be stuck
-        check_handle(target)
+        case record_type if record_type in keys.CARRIERS:
+            for target in keys.targets_of(record):
+                check_handle(target)  # or it could never land, and its lane would be stuck
     record.pop("_landed", None)
     for id in promised_by(record):
-        if past.has_landed(id) and (entry := past.find(keys.ID + id)):
+        if id not in fresh and past.has_landed(id) and (entry := past.find(keys.ID + id)):
             _require_match(record, entry)
             record.setdefault("_landed", []).append(id)
 
 
-def _lane(name: str, fold: SessionFold) -> Lane:
-    try:
-        return fold.lanes[name]
-    except KeyError:
-        raise refuse("references_missing_lane", f"There is no lane {name!r}") from None
+def _missing_lane(name: str) -> InvalidValueError:
+    return refuse("references_missing_lane", f"There is no lane {name!r}")
 
 
 def _require_unused(id: str, past: Past) -> None:

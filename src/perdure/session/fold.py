@@ -13,7 +13,7 @@ from perdure import plain
 from perdure.errors import VersionError
 from perdure.log import Fold, Kind, Record, Summary
 from perdure.plain import JsonObject
-from perdure.session.keys import keys_of, targets_of
+from perdure.session.keys import CARRIERS, keys_of, targets_of
 from perdure.session.layered import Layered
 from perdure.session.messages import text_of
 from perdure.session.operation import Operation
@@ -40,12 +40,19 @@ class Lane(msgspec.Struct):
     def copy(self) -> "Lane":
         other: Lane = self.__copy__()  # type: ignore[attr-defined]
         if self.operations:
-            other.operations = [each.copy() for each in self.operations]
+            other.operations = [*map(Operation.copy, self.operations)]
         other.next_run = self.next_run.copy()
         return other
 
+    def land(self, entry: Record, *, is_own: bool) -> None:
+        self.next_run.pop(entry["id"], None)
+        for operation in self.operations:
+            operation.landed(entry, is_own=is_own)
+
 
 class SessionFold(Fold):
+    """Copies share their lanes and labels, so a lane is `own`ed before it is changed."""
+
     lanes: Layered[Lane] = msgspec.field(default_factory=lambda: Layered({"main": Lane()}))
     busy: list[str] = []  # the lanes that have an open operation
     seq: int = 0
@@ -63,8 +70,7 @@ class SessionFold(Fold):
 
     def copy(self) -> Self:
         other: Self = self.__copy__()  # type: ignore[attr-defined]
-        other.lanes, other.labels = self.lanes.copy(), self.labels.copy()
-        other.promised = self.promised.copy()
+        other.lanes, other.promised = self.lanes.copy(), self.promised.copy()
         return other
 
     def dump(self) -> bytes:
@@ -90,10 +96,6 @@ class SessionFold(Fold):
         if kind in ("entry", "record") and self.updated < (time := line["timestamp"]) < LAST_TIME:
             self.updated = time
 
-    def _own(self, name: str) -> Lane:
-        """A private copy of a lane, since published folds share theirs."""
-        return self.lanes.own(name, Lane.copy)
-
     def _entry(self, entry: Record) -> None:
         id, name = entry["id"], entry.get("lane")
         self.entry_count += 1
@@ -105,29 +107,26 @@ class SessionFold(Fold):
                 self.has_unknown = True
         if (change := setting_of(entry)) and change[0] not in self.changes:
             self.changes = [*self.changes, change[0]]
-        if id in self.promised:
-            for other in {record["lane"] for record in self.promised.pop(id)} - {name}:
-                self._land(self._own(other), entry, is_own=False)
+        for record in self.promised.pop(id, ()):
+            if record["lane"] != name:
+                self.lanes.own(record["lane"], Lane.copy).land(entry, is_own=False)
         if name is not None:
-            lane = self._own(name)
+            lane = self.lanes.own(name, Lane.copy)
             lane.leaf, lane.leaf_by = id, entry["seq"]
             if change:
                 lane.settings = {**lane.settings, change[0]: change[1]}
             if lane.operations or lane.next_run:
-                self._land(lane, entry, is_own=True)
-
-    def _land(self, lane: Lane, entry: Record, *, is_own: bool) -> None:
-        lane.next_run.pop(entry["id"], None)
-        for operation in lane.operations:
-            operation.landed(entry, is_own=is_own)
+                lane.land(entry, is_own=True)
 
     def _record(self, record: Record) -> None:
-        lane, record_type = self._own(record["lane"]), record["type"]
+        lane, record_type = self.lanes.own(record["lane"], Lane.copy), record["type"]
         run_id, landed = record.get("runId"), record.get("_landed", ())
         for id in promised_by(record):
             if id not in landed:
                 self.promised[id] = [*self.promised.get(id, ()), record]
         match record_type:
+            case "step_attempt" | "tool_started":
+                pass
             case "usage" | "usage_record":
                 self.usage = self.usage.plus(record["usage"])
             case "operation_started":
@@ -164,7 +163,8 @@ class SessionFold(Fold):
 
     def _move(self, line: Record) -> None:
         name, leaf = line["lane"], line.get("leafId")
-        lane = self._own(name) if name in self.lanes else self.lanes.setdefault(name, Lane())
+        self.lanes.setdefault(name, Lane())
+        lane = self.lanes.own(name, Lane.copy)
         if leaf != lane.leaf:
             for operation in lane.operations:
                 operation.moved()
@@ -173,7 +173,9 @@ class SessionFold(Fold):
     def _fact(self, fact: Record) -> None:
         if fact["fact"] == "name":
             self.name = fact.get("name")
-        elif fact.get("label") is None:
+            return
+        self.labels = self.labels.copy()
+        if fact.get("label") is None:
             self.labels.pop(fact["targetId"], None)
         else:
             self.labels[fact["targetId"]] = fact["label"]
@@ -259,7 +261,7 @@ def promised_by(record: Record) -> list[str]:
             else intent.get("summaryEntryId")
         )
         return [] if id is None else [id]
-    return [target["id"] for target in targets_of(record)]
+    return [target["id"] for target in targets_of(record)] if record_type in CARRIERS else []
 
 
 def _started(record: Record) -> Operation:

@@ -13,6 +13,9 @@ FINISHED = "finished:"  # an operation
 DECIDED = "decided:"  # a tool call
 OUTCOME = "outcome:"  # a fingerprint, in results that leave such a call unknown or settle it
 
+# The records that can carry provisioned entries.
+CARRIERS = ("queue_enqueued", "write_deferred", "operation_started")
+
 
 def tool_key(started: Record) -> str:
     return f"tool:{started['toolIndex']}:{started['assistantEntryId']}"

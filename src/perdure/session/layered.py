@@ -14,7 +14,7 @@ class Layered(MutableMapping[str, V]):
     def __init__(self, items: dict[str, V] | None = None) -> None:
         self._old: dict[str, V] = items or {}
         self._new: dict[str, V | None] = {}
-        self._owned: set[str] = set()  # keys whose values no copy shares
+        self._owned: dict[str, V] = {}  # the values that no copy shares
 
     def copy(self) -> Self:
         other = object.__new__(type(self))
@@ -22,15 +22,14 @@ class Layered(MutableMapping[str, V]):
             other._old, other._new = self.whole(), {}
         else:
             other._old, other._new = self._old, self._new.copy()
-        self._owned, other._owned = set(), set()
+        self._owned, other._owned = {}, {}
         return other
 
     def own(self, key: str, copy: Callable[[V], V]) -> V:
         """The value, to change in place. It is copied once, however many changes follow."""
         if key not in self._owned:
-            self._new[key] = copy(self[key])
-            self._owned.add(key)
-        return self._new[key]  # type: ignore[return-value]
+            self._owned[key] = self._new[key] = copy(self[key])
+        return self._owned[key]
 
     def whole(self) -> dict[str, V]:
         merged: dict[str, Any] = self._old | self._new

@@ -92,7 +92,9 @@ class Operation(msgspec.Struct):
 
     def copy(self) -> "Operation":
         other: Operation = self.__copy__()  # type: ignore[attr-defined]
-        other.queues = {name: items.copy() for name, items in self.queues.items()}
+        other.queues = {}
+        for name, items in self.queues.items():
+            other.queues[name] = items.copy()
         if (batch := self.batch) and batch.unanswered:
             other.batch = replace(batch, calls=batch.calls[:], unanswered=batch.unanswered[:])
         return other
@@ -114,10 +116,6 @@ class Operation(msgspec.Struct):
 
     def open_calls(self) -> list[Call]:
         return list(self.batch.open_calls()) if self.batch else []
-
-    @property
-    def has_open_calls(self) -> bool:
-        return self.batch is not None and bool(self.batch.unanswered)
 
     def is_waiting(self) -> bool:
         """For a person. A decided call, or one that was cut off, is work to be done."""

@@ -1,122 +1,151 @@
 """What each line of a session must look like, whatever came before it."""
 
+import json
 from types import NoneType
-from typing import Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, get_args
+
+from msgspec import Meta, Struct, UnsetType, ValidationError, convert, defstruct
 
 from perdure.errors import InvalidValueError, VersionError
 from perdure.log import Record
-from perdure.plain import Json, JsonObject
+from perdure.plain import Json, JsonObject, well_formed
 
-# The types that each field may have. An absent field counts as null.
-Shape: TypeAlias = dict[str, tuple[type, ...]]
+Shape: TypeAlias = Any  # a struct that a value is converted to, only to see that it fits
 
-TEXT, INT, OBJECT, LIST, BOOL = (str,), (int,), (dict,), (list,), (bool,)
-NUMBER = (int, float)
-OR_NULL = (NoneType,)
-_NAMES = {str: "text", int: "a number", dict: "an object", list: "a list", bool: "true or false"}
 
+def _shape(base: Shape = Struct, /, **types: Any) -> Shape:
+    """A field may be left out if its type allows None, or `UnsetType` where null will not do."""
+    fields = [
+        (name, each, None) if {NoneType, UnsetType} & {*get_args(each)} else (name, each)
+        for name, each in types.items()
+    ]
+    return defstruct("Shape", fields, bases=(base,), kw_only=True, gc=False)
+
+
+_ENTRY = _shape(id=str, lane=str | None, parentId=str | None)
 ENTRIES: dict[str, Shape] = {
-    "message": {"message": OBJECT, "terminate": BOOL + OR_NULL},
-    "model_change": {"provider": TEXT, "modelId": TEXT},
-    "thinking_level_change": {"thinkingLevel": TEXT},
-    "active_tools_change": {"activeToolNames": LIST},
-    "compaction": {
-        "summary": TEXT,
-        "tokensBefore": NUMBER,
-        "firstKeptEntryId": TEXT + OR_NULL,
-        "retainedTail": LIST + OR_NULL,
-        "systemMessage": OBJECT + OR_NULL,
-    },
-    "branch_summary": {"fromId": TEXT, "summary": TEXT},
-    "context_edit": {"targetId": TEXT, "replacement": OBJECT + OR_NULL},
-    "custom": {"customType": TEXT},
+    "message": _shape(
+        _ENTRY,
+        message=dict,
+        terminate=bool | None,
+        outcome=_shape(call=str, known=bool) | UnsetType,
+        output=Literal["valid", "invalid"] | UnsetType,
+    ),
+    "model_change": _shape(_ENTRY, provider=str, modelId=str),
+    "thinking_level_change": _shape(_ENTRY, thinkingLevel=str),
+    "active_tools_change": _shape(_ENTRY, activeToolNames=list[str]),
+    "compaction": _shape(
+        _ENTRY,
+        summary=str,
+        tokensBefore=int | float,
+        firstKeptEntryId=str | None,
+        retainedTail=list | None,
+        systemMessage=dict | None,
+    ),
+    "branch_summary": _shape(_ENTRY, fromId=str, summary=str),
+    "context_edit": _shape(
+        _ENTRY, targetId=Annotated[str, Meta(min_length=1)], replacement=dict | None
+    ),
+    "custom": _shape(_ENTRY, customType=str),
 }
+_UNKNOWN_OUTCOME = _shape(key=str)
 
-_USAGE: Shape = {"usage": OBJECT, "cause": TEXT, "runId": TEXT + OR_NULL, "entryId": TEXT + OR_NULL}
+COUNTS = ("input", "output", "cacheRead", "cacheWrite", "totalTokens")
+# Or a sum of them could be more than a float holds.
+_AMOUNT = Annotated[float, Meta(ge=-(2.0**63), le=2.0**63)] | None
+_USAGE = _shape(**dict.fromkeys(COUNTS, _AMOUNT), cost=_shape(total=_AMOUNT) | None)
+
+_RECORD = _shape(id=str, lane=str)
+_PROGRESS = _shape(_RECORD, runId=str)
+_USAGE_RECORD = _shape(
+    _RECORD,
+    usage=_USAGE,
+    cause=str,
+    runId=str | None,
+    entryId=str | None,
+    failure=_shape(message=str, after=int | float | None) | UnsetType,
+)
 RECORDS: dict[str, Shape] = {
-    "operation_started": {"sourceLeafId": TEXT + OR_NULL, "intent": OBJECT},
-    "abort_requested": {"runId": TEXT},
-    "operation_finished": {
-        "runId": TEXT,
-        "outcome": TEXT,
-        "error": OBJECT + OR_NULL,
-        "answerId": TEXT + OR_NULL,
-        "turns": INT + OR_NULL,
-    },
-    "step_attempt": {"runId": TEXT, "step": TEXT, "attempt": INT, "resultEntryId": TEXT},
-    "tool_started": {
-        "runId": TEXT,
-        "assistantEntryId": TEXT,
-        "toolIndex": INT,
-        "toolCallId": TEXT,
-        "toolName": TEXT,
-        "effectiveArgs": OBJECT,
-        "resultEntryId": TEXT,
-        "key": TEXT + OR_NULL,
-        "childSessionId": TEXT + OR_NULL,
-    },
-    "queue_enqueued": {"queue": TEXT, "runId": TEXT + OR_NULL, "target": OBJECT},
-    "queue_cancelled": {"entryId": TEXT, "runId": TEXT + OR_NULL},
-    "write_deferred": {"runId": TEXT, "target": OBJECT},
-    "usage": _USAGE,
-    "usage_record": _USAGE,
-    "extension": {"name": TEXT, "runId": TEXT + OR_NULL, "data": OBJECT},
+    "operation_started": _shape(_RECORD, sourceLeafId=str | None, intent=dict),
+    "abort_requested": _PROGRESS,
+    "operation_finished": _shape(
+        _PROGRESS,
+        outcome=str,
+        error=dict | None,
+        answerId=str | None,
+        turns=int | None,
+        spent=_USAGE | UnsetType,
+    ),
+    "step_attempt": _shape(
+        _PROGRESS,
+        step=Literal["assistant", "compaction", "branch_summary"],
+        attempt=int,
+        resultEntryId=str,
+    ),
+    "tool_started": _shape(
+        _PROGRESS,
+        assistantEntryId=str,
+        toolIndex=int,
+        toolCallId=str,
+        toolName=str,
+        effectiveArgs=dict,
+        resultEntryId=str,
+        key=str | None,
+        childSessionId=str | None,
+    ),
+    "queue_enqueued": _shape(
+        _RECORD, queue=Literal["steer", "followUp", "nextRun"], runId=str | None, target=dict
+    ),
+    "queue_cancelled": _shape(_RECORD, entryId=str, runId=str | None),
+    "write_deferred": _shape(_PROGRESS, target=dict),
+    "usage": _USAGE_RECORD,
+    "usage_record": _USAGE_RECORD,
+    "extension": _shape(_RECORD, name=str, runId=str | None, data=dict),
 }
 
-INTENTS: dict[str, Shape] = {
-    "run": {
-        "originalPrompt": LIST,
-        "initialMessages": LIST,
-        "systemPromptOverride": TEXT + OR_NULL,
-    },
-    "compaction": {"resultEntryId": TEXT, "customInstructions": TEXT + OR_NULL},
-    "navigation": {
-        "targetId": TEXT + OR_NULL,
-        "summarize": BOOL,
-        "summaryEntryId": TEXT + OR_NULL,
-        "customInstructions": TEXT + OR_NULL,
-        "label": TEXT + OR_NULL,
-    },
+_INTENTS: dict[str, Shape] = {
+    "run": _shape(originalPrompt=list, initialMessages=list, systemPromptOverride=str | None),
+    "compaction": _shape(resultEntryId=str, customInstructions=str | None),
+    "navigation": _shape(
+        targetId=str | None,
+        summarize=bool,
+        summaryEntryId=str | None,
+        customInstructions=str | None,
+        label=str | None,
+    ),
 }
 
 # The `data` of the extension records that concern one call.
-_CALL: Shape = {"assistantEntryId": TEXT, "toolIndex": INT, "toolCallId": TEXT}
+_CALL = _shape(assistantEntryId=str, toolIndex=int, toolCallId=str)
 CALL_NOTES: dict[str, Shape] = {
-    "held": _CALL | {"reason": TEXT, "repeats": TEXT + OR_NULL},
-    "decision": _CALL | {"verdict": TEXT},
+    "held": _shape(_CALL, reason=str, repeats=str | None),
+    "decision": _CALL,
     "rerun": _CALL,
-    "child": _CALL | {"waits": BOOL},
+    "child": _shape(_CALL, waits=bool),
 }
 EXTENSIONS: dict[str, Shape] = CALL_NOTES | {
-    "paused": {"step": BOOL, "toolIndexes": LIST, "untouched": LIST + OR_NULL},
-    "torn": {},
+    "paused": _shape(step=bool, toolIndexes=list, untouched=list | None),
+    "torn": _shape(),
 }
 _VERDICTS: dict[str, Shape] = {
-    "approve": {"arguments": OBJECT + OR_NULL},
-    "deny": {"reason": TEXT + OR_NULL},
-    "resolve": {"result": TEXT},
+    "approve": _shape(arguments=dict | None),
+    "deny": _shape(reason=str | None),
+    "resolve": _shape(result=str),
 }
-_FAILURE: Shape = {"message": TEXT, "after": NUMBER + OR_NULL}
 
 FACTS: dict[str, Shape] = {
-    "name": {"name": TEXT + OR_NULL},
-    "label": {"targetId": TEXT, "label": TEXT + OR_NULL},
+    "name": _shape(name=str | None),
+    "label": _shape(targetId=str, label=str | None),
 }
 
-_ENTRY_LINE: Shape = {"lane": TEXT + OR_NULL, "parentId": TEXT + OR_NULL}
-_RECORD_LINE: Shape = {"id": TEXT, "lane": TEXT}
-_LANE_LINE: Shape = {"lane": TEXT, "leafId": TEXT + OR_NULL}
-_TOOL_CALL: Shape = {"id": TEXT, "name": TEXT, "arguments": OBJECT + OR_NULL}
-_TOOL_RESULT: Shape = {"toolCallId": TEXT}
-_REPLY: Shape = {"stopReason": TEXT + OR_NULL}
-_HANDLE: Shape = {"pollAfterMs": NUMBER + OR_NULL}
-_SYSTEM: Shape = {
-    "sections": OBJECT + OR_NULL,
-    "toolsAdded": LIST + OR_NULL,
-    "toolsRemoved": LIST + OR_NULL,
+_LANE = _shape(lane=str, leafId=str | None)
+_TOOL_CALL = _shape(id=str, name=str, arguments=dict | None)
+_HANDLE = _shape(pollAfterMs=int | float | None)
+_TOOLS = list[_shape(name=str)] | None  # type: ignore[misc, valid-type]
+_ROLES: dict[str, Shape] = {
+    "toolResult": _shape(toolCallId=str),
+    "system": _shape(sections=dict | None, toolsAdded=_TOOLS, toolsRemoved=_TOOLS),
 }
-COUNTS = ("input", "output", "cacheRead", "cacheWrite", "totalTokens")
-_TOKENS: Shape = dict.fromkeys(COUNTS, NUMBER + OR_NULL) | {"cost": OBJECT + OR_NULL}
 _ROLES_WITH_CONTENT = ("user", "assistant", "toolResult", "system", "custom")
 
 
@@ -134,12 +163,11 @@ def check_shape(line: Json) -> None:
         raise refuse("not_json_object", "The line is not a JSON object")
     kind = line.get("kind")
     if kind == "entry":
-        _fields(line, _ENTRY_LINE, "invalid_entry")
         _check_payload(line, "invalid_entry")
     elif kind == "record":
         _check_record(line)
     elif kind == "lane":
-        _fields(line, _LANE_LINE, "invalid_lane")
+        _fit(line, _LANE, "invalid_lane")
         return
     elif kind == "fact":
         if type(line.get("fact")) is str and line["fact"] not in FACTS:
@@ -152,7 +180,7 @@ def check_shape(line: Json) -> None:
         raise refuse("invalid_kind", "The line has no `kind`")
     if type(line.get("timestamp")) is not int or line["timestamp"] < 0:
         raise refuse("invalid_timestamp", "`timestamp` must be a whole number of at least 0")
-    if kind == "entry":
+    if line["type"] == "custom":
         _check_custom_type(line)
 
 
@@ -166,6 +194,8 @@ def check_seq(line: Record, expected: int) -> None:
 
 def check_provisioned(entry: Json, code: str = "invalid_entry") -> None:
     """An entry's type, id and payload: all that it has before it lands."""
+    if type(entry) is not dict:
+        raise refuse(code, "An entry must be an object")
     _check_payload(entry, code)
     _check_custom_type(entry)
 
@@ -175,24 +205,14 @@ def _check_custom_type(entry: JsonObject) -> None:
         raise refuse("invalid_custom_type", "`customType` must not be empty")
 
 
-def _check_payload(entry: Json, code: str) -> None:
-    if type(entry) is not dict or type(entry.get("id")) is not str:
-        raise refuse(code, "An entry needs an `id` that is text")
+def _check_payload(entry: JsonObject, code: str) -> None:
     entry_type = _tagged(entry, "type", ENTRIES, code)
     if entry_type == "message":
         check_message(entry["message"], code)
-        if "outcome" in entry:
-            _check_outcome(entry, code)
-        if "output" in entry and entry["output"] not in ("valid", "invalid"):
-            raise refuse(code, "`output` must be valid or invalid")
-    elif entry_type == "context_edit":
-        if not entry["targetId"]:
-            raise refuse(code, "`targetId` must not be empty")
-        if entry.get("replacement") is not None:
-            _check_content(entry["replacement"].get("content"), code)
-    elif entry_type == "active_tools_change":
-        if any(type(name) is not str for name in entry["activeToolNames"]):
-            raise refuse(code, "Tool names must be text")
+        if "outcome" in entry and not entry["outcome"]["known"]:
+            _fit(entry["outcome"], _UNKNOWN_OUTCOME, code)
+    elif entry_type == "context_edit" and entry.get("replacement") is not None:
+        _check_content(entry["replacement"].get("content"), code)
     elif entry_type == "compaction":
         for message in entry.get("retainedTail") or ():
             check_message(message, code)
@@ -200,39 +220,22 @@ def _check_payload(entry: Json, code: str) -> None:
             check_message(entry["systemMessage"], code)
 
 
-def _check_outcome(entry: JsonObject, code: str) -> None:
-    _fields(entry, {"outcome": OBJECT}, code)
-    _fields(entry["outcome"], {"call": TEXT, "known": BOOL}, code)
-    if not entry["outcome"]["known"]:
-        _fields(entry["outcome"], {"key": TEXT}, code)
-
-
 def check_message(message: Json, code: str = "invalid_entry") -> None:
     if type(message) is not dict or type(role := message.get("role")) is not str:
         raise refuse(code, "A message must be an object with a `role` that is text")
     if role in _ROLES_WITH_CONTENT and type(content := message.get("content")) is not str:
         _check_content(content, code)
-    if role == "toolResult":
-        _fields(message, _TOOL_RESULT, code)
-    elif role == "system":
-        _fields(message, _SYSTEM, code)
-        for tool in (*(message.get("toolsAdded") or ()), *(message.get("toolsRemoved") or ())):
-            if type(tool) is not dict or type(tool.get("name")) is not str:
-                raise refuse(code, "Each tool that a system message adds or removes needs a `name`")
+    if role in _ROLES:
+        _fit(message, _ROLES[role], code)
     elif role == "assistant" and "stopReason" in message:
-        _fields(message, _REPLY, code)
+        if type(message["stopReason"]) not in (str, NoneType):
+            raise refuse(code, "`stopReason` must be text")
         if type(message.get("deferred")) is dict:
-            _fields(message["deferred"], _HANDLE, code)
+            _fit(message["deferred"], _HANDLE, code)
 
 
-def check_usage(usage: Json, code: str = "invalid_record") -> None:
-    if type(usage) is not dict:
-        raise refuse(code, "`usage` must be an object")
-    _fields(usage, _TOKENS, code)
-    _fields(cost := usage.get("cost") or {}, {"total": NUMBER + OR_NULL}, code)
-    for amount in (cost.get("total"), *map(usage.get, COUNTS)):
-        if amount and abs(amount) > 2**63:  # or their sum could be more than a float holds
-            raise refuse(code, "`usage` has an amount beyond 2^63")
+def check_usage(usage: Json) -> None:
+    _fit(usage, _USAGE, "invalid_record")
 
 
 def _check_content(content: Json, code: str) -> None:
@@ -246,53 +249,38 @@ def _check_content(content: Json, code: str) -> None:
                 code, 'Each block of `content` must be an object, such as {"type": "text"}'
             )
         if block.get("type") == "toolCall":
-            _fields(block, _TOOL_CALL, code)
+            _fit(block, _TOOL_CALL, code)
 
 
 def _check_record(record: Record) -> None:
     code = "invalid_record"
-    _fields(record, _RECORD_LINE, code)
     record_type = _tagged(record, "type", RECORDS, code)
-    if record_type == "step_attempt":
-        _one_of(record, "step", ("assistant", "compaction", "branch_summary"))
-    elif record_type in ("usage", "usage_record"):
-        check_usage(record["usage"])
-        if "failure" in record:
-            _fields(record, {"failure": OBJECT}, code)
-            _fields(record["failure"], _FAILURE, code)
-    elif record_type == "operation_finished" and "spent" in record:
-        check_usage(record["spent"])
-    elif record_type == "extension":
-        _fields(record["data"], EXTENSIONS.get(record["name"], {}), code)
+    if record_type == "extension" and record["name"] in EXTENSIONS:
+        _fit(record["data"], EXTENSIONS[record["name"]], code)
         if record["name"] == "decision":
             _tagged(record["data"], "verdict", _VERDICTS, code)
     elif record_type == "operation_started":
-        if _tagged(record["intent"], "kind", INTENTS, code) == "run":
+        if _tagged(record["intent"], "kind", _INTENTS, code) == "run":
             for target in record["intent"]["initialMessages"]:
                 check_provisioned(target, code)
     elif record_type in ("queue_enqueued", "write_deferred"):
         check_provisioned(record["target"], code)
-        if record_type == "queue_enqueued":
-            _one_of(record, "queue", ("steer", "followUp", "nextRun"))
-            if record["queue"] != "nextRun":
-                _fields(record, {"runId": TEXT}, code)
-
-
-def _one_of(record: Record, field: str, allowed: tuple[str, ...]) -> None:
-    if record[field] not in allowed:
-        raise refuse("invalid_record", f"`{field}` must be one of {', '.join(allowed)}")
+        if record_type == "queue_enqueued" and record["queue"] != "nextRun":
+            _fit(record, _PROGRESS, code)
 
 
 def _tagged(value: JsonObject, tag: str, shapes: dict[str, Shape], code: str) -> Any:
     name = value.get(tag)
     if type(name) is not str or name not in shapes:
         raise refuse(code, f"`{tag}` must be one of {', '.join(shapes)}, not {name!r:.80}")
-    _fields(value, shapes[name], code)
+    _fit(value, shapes[name], code)
     return name
 
 
-def _fields(value: JsonObject, shape: Shape, code: str) -> None:
-    for field, types in shape.items():
-        if type(value.get(field)) not in types:
-            found = "is missing" if field not in value else "has the wrong type"
-            raise refuse(code, f"`{field}` {found}: it must be {_NAMES[types[0]]}")
+def _fit(value: Json, shape: Shape, code: str) -> None:
+    try:
+        convert(value, shape)
+    except ValidationError as error:
+        raise refuse(code, f"A field is missing or wrong: {error!s:.200}") from None
+    except UnicodeEncodeError:  # msgspec cannot compare a name that has a lone surrogate
+        _fit(json.loads(well_formed(json.dumps(value, ensure_ascii=False))), shape, code)

@@ -13,24 +13,21 @@ from perdure.session.shapes import check_message
 
 
 class Writer:
-    """It is also the `Past` of the lines that it adds."""
+    """It is also the `Past` of the lines that it adds. `lane` changes as they are added."""
 
-    __slots__ = ("_fresh", "draft", "fold", "name", "now")
+    __slots__ = ("_fresh", "draft", "fold", "lane", "name", "now")
 
     def __init__(self, draft: Draft[SessionFold], lane: str) -> None:
         if lane != "main" and lane not in draft.fold.lanes:
             find_lane(draft.view, lane)
         self.draft, self.fold, self.name, self.now = draft, draft.fold, lane, draft.now
+        self.lane = draft.fold.lanes.own(lane, Lane.copy)
         self._fresh: set[str] = set()  # ids that need no look-up, since nothing can have them
-
-    @property
-    def lane(self) -> Lane:
-        return self.fold.lanes[self.name]
 
     @property
     def operation(self) -> Operation:
         """The open operation, as of the lines added so far."""
-        return self.fold.lanes[self.name].operations[-1]
+        return self.lane.operations[-1]
 
     def new_id(self) -> str:
         self._fresh.add(id := new_id())
@@ -42,15 +39,14 @@ class Writer:
         if id in self.fold.promised:
             self._fresh.add(id)
         line = {"kind": "entry", "lane": self.name, **provisioned}
-        line["parentId"], line["timestamp"] = self.fold.lanes[self.name].leaf, self.now
-        admit(line, self.fold, self)
+        line["parentId"], line["timestamp"] = self.lane.leaf, self.now
+        admit(line, self.fold, self, self._fresh)
         self._fresh.discard(id)
         return self.draft.add(line)
 
     def message(self, message: JsonObject) -> Record:
         """`write` a message under a new id. With no operation open, only it can be at fault."""
-        lane = self.fold.lanes[self.name]
-        if lane.operations:
+        if self.lane.operations:
             return self.write({"type": "message", "id": self.new_id(), "message": message})
         check_message(message)
         line = {
@@ -59,7 +55,7 @@ class Writer:
             "type": "message",
             "id": new_id(),
             "message": message,
-            "parentId": lane.leaf,
+            "parentId": self.lane.leaf,
             "timestamp": self.now,
         }
         check_handle(line)
@@ -67,18 +63,28 @@ class Writer:
 
     def write(self, provisioned: JsonObject) -> Record:
         """Land an entry now or, during an operation, at its next safe point."""
-        if not self.fold.lanes[self.name].operations:
+        if not self.lane.operations:
             return self.entry(provisioned)
         self.progress("write_deferred", target=provisioned)
         return provisioned
 
     def record(self, record_type: str, **fields: Json) -> Record:
-        line = {"kind": "record", "type": record_type, "id": self.new_id(), "lane": self.name}
-        return self.add(line | fields | {"timestamp": self.now})
+        return self._record(record_type, fields)
 
     def progress(self, record_type: str, **fields: Json) -> Record:
         """A record of the open operation."""
-        return self.record(record_type, runId=self.operation.id, **fields)
+        return self._record(record_type, {"runId": self.lane.operations[-1].id, **fields})
+
+    def _record(self, record_type: str, fields: JsonObject) -> Record:
+        line = {
+            "kind": "record",
+            "type": record_type,
+            "id": self.new_id(),
+            "lane": self.name,
+            **fields,
+            "timestamp": self.now,
+        }
+        return self.add(line)
 
     def note(self, name: str, call: Call | None = None, /, **data: Json) -> Record:
         """An extension record of the open operation, or of one of its calls."""
@@ -96,7 +102,7 @@ class Writer:
         )
 
     def add(self, line: Record) -> Record:
-        admit(line, self.fold, self)
+        admit(line, self.fold, self, self._fresh)
         return self.draft.add(line)
 
     def sent_before(self, provisioned: JsonObject) -> Record | None:
@@ -118,10 +124,10 @@ class Writer:
         return result["outcome"]["key"] if result and not result["outcome"]["known"] else None
 
     def find(self, key: str) -> Record | None:
-        return None if key.partition(":")[2] in self._fresh else self.draft.find(key)
+        return self.draft.find(key)
 
     def has_landed(self, entry_id: str) -> bool:
-        if entry_id in self._fresh or entry_id in self.fold.promised:
+        if entry_id in self.fold.promised:
             return False
         line = self.find(keys.ID + entry_id)
         return line is not None and line["kind"] == "entry"
