@@ -50,8 +50,10 @@ def returned(value: Any) -> JsonObject:
 
 
 def _content(value: Any) -> list[JsonObject]:
+    if isinstance(value, str):
+        return [{"type": "text", "text": value}]
     parts = value if isinstance(value, list | tuple) else [value]
-    if isinstance(value, str) or any(isinstance(part, Block) for part in parts):
+    if any(isinstance(part, Block) for part in parts):
         return blocks(parts)
     try:  # the model reads it as text, so it need not be able to come back as its type
         data = msgspec.to_builtins(value, str_keys=True, enc_hook=_dumped)
@@ -85,8 +87,14 @@ def write_result(writer: Writer, call: Call, fields: JsonObject, *, known: bool 
         entry["outcome"] = {"call": same, "key": key_of(started), "known": known}
     elif call.held and call.held.get("repeats") and call.decision and not fields.get("isError"):
         entry["outcome"] = {"call": call.held["repeats"], "known": True}  # a person gave the result
-    names = {"role": "toolResult", "toolCallId": block["id"], "toolName": block["name"]}
-    entry["message"] = {**names, "isError": False, **fields, "timestamp": writer.now}
+    entry["message"] = {
+        "role": "toolResult",
+        "toolCallId": block["id"],
+        "toolName": block["name"],
+        "isError": False,
+        **fields,
+        "timestamp": writer.now,
+    }
     writer.entry(entry)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial, update_wrapper
+from functools import cached_property, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 import msgspec
@@ -11,7 +11,7 @@ from perdure.agent.model import ToolSpec
 from perdure.effects.policy import Policy, Replay
 from perdure.effects.values import Signature
 from perdure.errors import InvalidValueError
-from perdure.plain import Json, JsonObject, to_plain
+from perdure.plain import Json, JsonObject
 from perdure.waiting import is_async
 
 if TYPE_CHECKING:
@@ -70,10 +70,6 @@ class Tool(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.fn(*args, **kwargs)
-
-    def bind(self, arguments: JsonObject) -> partial[Any]:
-        """On a copy: a tool that changes its arguments must not change the record of its call."""
-        return self.signature.bind(to_plain(arguments))
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Tool[..., R]":
         """A method that is a tool is bound like any other."""

@@ -21,31 +21,28 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return iscoroutinefunction(fn) or iscoroutinefunction(type(fn).__call__)
 
 
-def _nothing() -> None:
-    pass
-
-
-def soon(
-    loop: "AbstractEventLoop", fn: Callable[[], object], context: Context | None = None
-) -> None:
+def on_loop(loop: "AbstractEventLoop", fn: Callable[..., object], *args: Any) -> None:
     """From any thread. The loop's own makes no system call, which would lose it its turn."""
     from asyncio import _get_running_loop
 
-    schedule = loop.call_soon if _get_running_loop() is loop else loop.call_soon_threadsafe
-    schedule(fn, context=context)
+    if _get_running_loop() is loop:
+        fn(*args)
+    else:
+        loop.call_soon_threadsafe(fn, *args)
 
 
-class Bell:
+class Bell(msgspec.Struct, kw_only=True, eq=False):
     """Ends a `Wait` early. Ring it from any thread; set `rung` to False to use it again."""
 
-    def __init__(self) -> None:
-        self.rung = False
-        self.wake: Callable[[], object] = _nothing
+    rung: bool = False
+    wake: Callable[[], object] = threads.nothing
 
     def ring(self) -> None:
         self.rung = True
-        with suppress(RuntimeError):  # an abandoned job has outlived its event loop
+        try:  # noqa: SIM105
             self.wake()
+        except RuntimeError:  # an abandoned job has outlived its event loop
+            pass
 
 
 class Job(Bell):
@@ -55,24 +52,18 @@ class Job(Bell):
     A `nested` job's function returns `Work`, which is run in the same way as its parent.
     """
 
-    def __init__(
-        self,
-        fn: Callable[[], Any],
-        *,
-        awaits: bool = False,
-        inline: bool = False,
-        nested: bool = False,
-    ) -> None:
-        super().__init__()
-        self.fn, self.awaits, self.inline, self.nested = fn, awaits, inline, nested
-        self.context = copy_context()
-        self.started = False
-        self.is_on_thread = False  # of the pool, where nothing can stop it
-        self.value: Any = None
-        self.error: BaseException | None = None
-        self._loop: AbstractEventLoop | None = None
-        self._task: Task[None] | None = None
-        self.stop = Bell()
+    fn: Callable[[], Any]
+    awaits: bool = False
+    inline: bool = False
+    nested: bool = False
+    context: Context = msgspec.field(default_factory=copy_context)
+    stop: Bell = msgspec.field(default_factory=Bell)
+    started: bool = False
+    is_on_thread: bool = False  # of the pool, where nothing can stop it
+    value: Any = None
+    error: BaseException | None = None
+    _loop: "AbstractEventLoop | None" = None
+    _task: "Task[None] | None" = None
 
     @property
     def done(self) -> bool:
@@ -95,25 +86,32 @@ class Job(Bell):
         if self.awaits:
             self._schedule(self.fn)
         elif self.inline and loop is None:
-            self.run()
+            self._call()
+            self._end()
         else:
-            self.is_on_thread = True
-            threads.calls.submit(self.run)
+            self.submit_to(threads.calls)
 
-    def run(self) -> None:
+    def submit_to(self, pool: threads.Pool) -> None:
+        self.is_on_thread = True
+        pool.submit(self._call, self._end)
+
+    def _call(self) -> None:
         try:
             self.value = self.context.run(self.fn)
         except BaseException as error:
             self.error = error
         if type(self.value) is not str and isawaitable(self.value):  # a def that wraps an async def
+            self.awaits = True
             self._schedule(lambda: self.value)
-        else:
+
+    def _end(self) -> None:
+        if not self.awaits:
             self.ring()
 
     def _schedule(self, fn: Callable[[], Awaitable[Any]]) -> None:
         self.is_on_thread = False
         loop = self._loop or threads.loop_for(self.context)
-        soon(loop, lambda: loop.create_task(self._await(fn)), self.context)
+        on_loop(loop, lambda: self.context.run(loop.create_task, self._await(fn)))
 
     async def _await(self, fn: Callable[[], Awaitable[Any]]) -> None:
         import asyncio

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
 from perdure.waiting import threads
-from perdure.waiting.jobs import Bell, Job, Wait, Work, soon
+from perdure.waiting.jobs import Bell, Job, Wait, Work, on_loop
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,11 +53,13 @@ def _block_on(waited: Wait, wakes: SimpleQueue[None], stop: Bell | None) -> None
                 job.fn = partial(block, job.fn(), job.stop)
             job.start(wake, None)
     deadline = None if waited.timeout is None else monotonic() + waited.timeout
-    with suppress(Empty):
-        while not waited.is_over():
-            if stop and stop.rung:
-                raise Stopped
-            wakes.get(timeout=deadline and max(0, deadline - monotonic()))
+    while not waited.is_over():
+        if stop and stop.rung:
+            raise Stopped
+        try:
+            wakes.get(True, deadline and max(0, deadline - monotonic()))
+        except Empty:
+            return
 
 
 async def wait(work: Work[T]) -> T:
@@ -65,7 +67,7 @@ async def wait(work: Work[T]) -> T:
     import asyncio
 
     loop, woken, context = asyncio.get_running_loop(), asyncio.Event(), copy_context()
-    wake = partial(soon, loop, woken.set)
+    wake = partial(on_loop, loop, woken.set)
     outcome: list[T] = []
     error: BaseException | None = None
 
@@ -118,7 +120,7 @@ async def offload(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T
     loop, done = asyncio.get_running_loop(), asyncio.Event()
     job = Job(partial(fn, *args, **kwargs))
     job.wake = partial(loop.call_soon_threadsafe, done.set)
-    threads.storage.submit(job.run)
+    job.submit_to(threads.storage)
     cancelled = None
     while not job.done:
         try:

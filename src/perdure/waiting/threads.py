@@ -5,10 +5,16 @@ import threading
 from collections.abc import Callable
 from contextvars import Context, ContextVar
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+Task: TypeAlias = Callable[[], object]
+
+
+def nothing() -> None:
+    pass
 
 
 class Pool:
@@ -20,26 +26,30 @@ class Pool:
         after_fork(self._reset)
 
     def _reset(self) -> None:
-        self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._tasks: SimpleQueue[tuple[Task, Task]] = SimpleQueue()
         self._mutex = threading.Lock()
         self._threads = self._unfinished = 0
 
-    def submit(self, task: Callable[[], object]) -> None:
+    def submit(self, task: Task, tell: Task = nothing) -> None:
+        """`tell` comes last of all, so that whoever it wakes finds the interpreter's lock free."""
         with self._mutex:
             if self._threads <= self._unfinished and self._threads < self._limit:
                 threading.Thread(target=self._serve, name=self._name, daemon=True).start()
                 self._threads += 1
             self._unfinished += 1
-        self._tasks.put(task)
+        self._tasks.put((task, tell))
 
     def _serve(self) -> None:
-        while True:
-            self._tasks.get()()
+        is_needed = True
+        while is_needed:
+            task, tell = self._tasks.get()
+            task()
             with self._mutex:
                 self._unfinished -= 1
-                if self._threads - self._unfinished > 32:
+                if not (is_needed := self._threads - self._unfinished <= 32):
                     self._threads -= 1
-                    return
+            tell()
+            del task, tell
 
 
 def after_fork(reset: Callable[[], object]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from perdure.agent.driving.scene import Scene, Settle
@@ -31,12 +31,15 @@ class Asking:
 
     def __init__(self, scene: Scene, action: Ask | Fetch) -> None:
         self._scene, self._agent, self._action = scene, scene.agent, action
-        self._model = model = self._agent.model_for(scene.lane.settings.get("model"))
-        self._summariser = Summariser(model, scene.settings, self._agent.compaction.summarise)
+        self._model = self._agent.model_for(scene.lane.settings.get("model"))
         self._is_reply = isinstance(action, Fetch) or action.kind == "assistant"
         self._has_streamed = self._is_over = False
         self._usage = NO_USAGE  # of a reply that came, even if it is not kept
         self._span: Span | None = None
+
+    @cached_property
+    def _summariser(self) -> Summariser:
+        return Summariser(self._model, self._scene.settings, self._agent.compaction.summarise)
 
     def carry_out(self) -> Work[None]:
         scene, job = self._scene, None
@@ -135,30 +138,31 @@ class Asking:
             self._end(None, None)
         else:
             try:
-                reply = yield from self._reviewed(self._model.reply(job.result()))
+                reply = self._model.reply(job.result())
+                self._usage = reply["usage"]
+                if hook := self._agent.hooks.after_model:
+                    if (changed := (yield from self._consult(hook, Message(reply)))) is not None:
+                        reply = self._model.reply(changed) | {"usage": self._usage}
             except ModelError as unusable:
                 self._failed(unusable)
             else:
                 yield from self._accept(reply)
-
-    def _reviewed(self, reply: JsonObject) -> Work[JsonObject]:
-        self._usage, hook = reply["usage"], self._agent.hooks.after_model
-        changed = (yield from self._consult(hook, Message(reply))) if hook else None
-        return reply if changed is None else self._model.reply(changed) | {"usage": self._usage}
 
     def _accept(self, reply: JsonObject) -> Work[None]:
         scene, known = self._scene, self._scene.known
         if scene.listener and not self._has_streamed and (text := text_of(reply["content"])):
             self._delta("text", text)
         self._end(reply, None)
-        _rename_decided(scene.session.journal.view, reply)
+        view, calls = scene.session.journal.view, calls_of(reply)
+        if view.fold.has_decisions:
+            _rename_decided(view, calls)
         known.verdicts.clear()
         known.visited.clear()
         known.fetched = reply["stopReason"] == "deferred"
         self._settle(partial(self._write_reply, reply))
         if reply["stopReason"] != "length":
             # Vetted now, so that the reply and the intents of its calls share one commit.
-            for index, block in enumerate(calls_of(reply)):
+            for index, block in enumerate(calls):
                 yield from vet(scene, Call(index, block))
 
     def _failed(self, error: Exception) -> None:
@@ -214,9 +218,9 @@ class Asking:
         writer.entry({"id": action.result_id, **summary, "usage": usage})
 
 
-def _rename_decided(view: SessionView, reply: JsonObject) -> None:
+def _rename_decided(view: SessionView, calls: list[JsonObject]) -> None:
     """Some models use one id in every turn, and an approval sent twice must not pass a new call."""
-    for block in calls_of(reply) if view.fold.has_decisions else ():
+    for block in calls:
         if view.find(keys.DECIDED + block["id"]):
             block["id"] += f"_{view.seq}"
 

@@ -58,7 +58,7 @@ class Calling:
         if run.how == "recover":
             return Job(partial(recovered, tool.policy, current), nested=True, inline=is_alone)
         verdict = scene.known.verdicts.get((call.index, call.decision is not None))
-        bound = (verdict and verdict.bound) or (lambda: tool.bind(started["effectiveArgs"])())
+        bound = (verdict and verdict.bound) or partial(_call, tool, started["effectiveArgs"])
         bound = witnessed(bound, tool.policy, current)
         return effect(bound, current, awaits=tool.awaits, inline=is_alone)
 
@@ -90,7 +90,7 @@ class Calling:
             if not job.done:
                 continue
             call, how = scene.call(index), self._runs[index].how
-            if call.child_id and isinstance(job.error, Exception):
+            if isinstance(job.error, Exception) and call.child_id:
                 self.failure = self.failure or job.error
                 self._end_span(index, None, job.error)
                 del self.jobs[index]  # the planner still takes it to be running
@@ -98,7 +98,8 @@ class Calling:
                 self._run_after_all(call, job)
             else:
                 scene.outcomes += yield from self._outcomes(call, job)
-                strays.forget(_result_id(call))
+                if how == "rejoin":
+                    strays.forget(_result_id(call))
                 del self.jobs[index]
                 scene.known.running.discard(index)
 
@@ -110,12 +111,12 @@ class Calling:
             self.start(Run(call.index, "run"), is_alone=asked.inline)
 
     def _outcomes(self, call: Call, job: Job) -> Work[list[Settle]]:
-        agent, outcomes = self._tools[call.block["name"]].agent, list[Settle]()
-        if agent is None:
+        outcomes: list[Settle] = []
+        if (agent := self._tools[call.block["name"]].agent) is None:
             fields, known = _outcome(job, call.index in self._interrupted)
         elif (result := job.result()).status == "waiting":
             self._end_span(call.index, None, None)
-            return [lambda writer: writer.note("child", call, waits=True)]
+            return [partial(_note_waiting, call)]
         else:
             fields, known = report(agent, result), True
             outcomes.append(partial(_charge, call, result.usage))
@@ -129,6 +130,10 @@ class Calling:
     def _end_span(self, index: int, fields: JsonObject | None, error: BaseException | None) -> None:
         if index in self._spans:
             self._spans.pop(index).end(fields, error)
+
+
+def _call(tool: Tool[..., Any], arguments: JsonObject) -> Any:
+    return tool.signature.bind(arguments)()
 
 
 def _outcome(job: Job, was_interrupted: bool) -> tuple[JsonObject, bool]:
@@ -160,6 +165,10 @@ def _will_have_outcome(job: Job) -> bool:
 
 def _result_id(call: Call) -> str:
     return str((call.started or {})["resultEntryId"])
+
+
+def _note_waiting(call: Call, writer: Writer) -> None:
+    writer.note("child", call, waits=True)
 
 
 def _charge(call: Call, usage: Usage, writer: Writer) -> None:

@@ -11,7 +11,7 @@ from perdure.agent.driving.asking import Asking, cancel_deferred
 from perdure.agent.driving.calling import Calling
 from perdure.agent.driving.scene import Scene
 from perdure.agent.driving.vetting import vet
-from perdure.agent.planning.actions import Action, Ask, BackOff, Fetch, Interrupt, Run, Vet
+from perdure.agent.planning.actions import Action, Ask, BackOff, Fetch, Run, Vet
 from perdure.agent.planning.opening import Opening
 from perdure.agent.planning.planner import plan
 from perdure.agent.result import Result, finished, reply_at
@@ -85,23 +85,22 @@ class Driver:
         scene, calling, timeout = self._scene, self._calling, None
         is_alone = len(actions) == 1 and not calling.jobs
         for action in actions:
-            match action:
-                case Run():
-                    calling.start(action, is_alone=is_alone)
-                case Fetch(cancel=True):
-                    yield from cancel_deferred(scene, action.handle)
-                case Ask() | Fetch():
-                    yield from Asking(scene, action).carry_out()
-                case Vet():
-                    yield from vet(scene, action.call)
-                    timeout = 0.0
-                case BackOff():
-                    seconds = min(action.seconds, scene.seconds_left() or action.seconds)
-                    yield from pause(seconds, scene.abort)
-                    scene.known.waited_for = action.after
-                case Interrupt():
-                    calling.interrupt()
-                    timeout = 0.1
+            if isinstance(action, Run):
+                calling.start(action, is_alone=is_alone)
+            elif isinstance(action, Ask) or (isinstance(action, Fetch) and not action.cancel):
+                yield from Asking(scene, action).carry_out()
+            elif isinstance(action, Fetch):
+                yield from cancel_deferred(scene, action.handle)
+            elif isinstance(action, Vet):
+                yield from vet(scene, action.call)
+                timeout = 0.0
+            elif isinstance(action, BackOff):
+                seconds = min(action.seconds, scene.seconds_left() or action.seconds)
+                yield from pause(seconds, scene.abort)
+                scene.known.waited_for = action.after
+            else:
+                calling.interrupt()
+                timeout = 0.1
         if calling.jobs:
             yield Wait(list(calling.jobs.values()), timeout, None if timeout else scene.abort)
             yield from calling.collect()

@@ -36,7 +36,7 @@ def _verdict(scene: Scene, call: Call, is_approved: bool) -> Work[Verdict]:
         return Verdict(told(f"There is no tool {name!r}. The tools are: {names}."))
     tool = tools[name]
     try:
-        bound, needs_approval = tool.bind(arguments), tool.approval
+        bound, needs_approval = tool.signature.bind(arguments), tool.approval
         if hook := agent.hooks.before_tool:
             asked = ToolCall(call.block | {"arguments": arguments})
             yield from scene.consult(scene.current(name), hook, asked)
@@ -53,7 +53,7 @@ def _by_name(tool: Tool[..., Any], arguments: JsonObject) -> dict[str, Any]:
     """A predicate sees what the tool would see, its defaults included."""
     parameters = signature(tool.fn).parameters.values()
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-    return defaults | tool.bind(arguments).keywords
+    return defaults | tool.signature.bind(arguments).keywords
 
 
 def reviewed(

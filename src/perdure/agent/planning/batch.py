@@ -20,15 +20,15 @@ from perdure.agent.planning.actions import Action, Known, Plan, Rules, Run, Verd
 from perdure.agent.tools import Tool
 from perdure.effects.policy import MAX_CRASHES
 from perdure.plain import JsonObject
-from perdure.session.operation import Call
+from perdure.session.operation import Batch, Call
 from perdure.session.writer import Writer
 
 TRUNCATED = "The reply was cut off by the output limit, so this call was not run. Make it again."
 
 
-def plan_calls(writer: Writer, rules: Rules, known: Known) -> Plan:
-    batch, actions, is_held_up = writer.operation.batch, list[Action](), False
-    assert batch
+def plan_calls(writer: Writer, rules: Rules, known: Known, batch: Batch) -> Plan:
+    actions: list[Action] = []
+    is_held_up = False
     for call in batch.open_calls():
         if len(known.running) + len(actions) >= rules.max_parallel_tools:
             break
@@ -36,24 +36,24 @@ def plan_calls(writer: Writer, rules: Rules, known: Known) -> Plan:
             continue
         if is_held_up and not (call.started or call.decision):
             continue
-        if action := _plan_call(writer, rules, known, call, batch.truncated):
+        if action := _plan_call(writer, rules, known, call, batch):
             actions.append(action)
         # One at a time means in order, so then a call that waits holds up those after it.
-        elif rules.max_parallel_tools == 1 and _now(writer, call).is_waiting:
+        elif rules.max_parallel_tools == 1 and batch.calls[call.index].is_waiting:
             is_held_up = True
-    return actions if writer.operation.has_open_calls else None
+    return actions if batch.unanswered else None
 
 
 def _plan_call(
-    writer: Writer, rules: Rules, known: Known, call: Call, is_truncated: bool
+    writer: Writer, rules: Rules, known: Known, call: Call, batch: Batch
 ) -> Action | None:
     if call.started:
         return _restart(writer, rules, known, call)
-    if is_truncated:
+    if batch.truncated:
         write_result(writer, call, told(TRUNCATED))
     elif not call.is_waiting:
         verdict = known.verdicts.get((call.index, call.decision is not None))
-        return _start(writer, rules, call, verdict) if verdict else Vet(call)
+        return _start(writer, rules, batch, call, verdict) if verdict else Vet(call)
     return None
 
 
@@ -81,11 +81,6 @@ def arguments_of(call: Call) -> JsonObject:
         return arguments
     changed = call.decision.get("arguments") if call.decision else None
     return (call.block.get("arguments") if changed is None else changed) or {}
-
-
-def _now(writer: Writer, call: Call) -> Call:
-    batch = writer.operation.batch
-    return batch.calls[call.index] if batch else call
 
 
 def _decided(writer: Writer, call: Call) -> bool:
@@ -128,13 +123,12 @@ def _restart(writer: Writer, rules: Rules, known: Known, call: Call) -> Run | No
     return None
 
 
-def _start(writer: Writer, rules: Rules, call: Call, verdict: Verdict) -> Run | None:
+def _start(writer: Writer, rules: Rules, batch: Batch, call: Call, verdict: Verdict) -> Run | None:
     block, arguments = call.block, arguments_of(call)
     if verdict.result:
         write_result(writer, call, verdict.result)
         return None
-    tool, batch = rules.tools[block["name"]], writer.operation.batch
-    assert batch
+    tool = rules.tools[block["name"]]
     same = call_print(tool.name, arguments) if writer.fold.has_unknown else None
     earlier_key = same and writer.unknown_key(same)
     if not call.decision:
@@ -164,9 +158,9 @@ def _start(writer: Writer, rules: Rules, call: Call, verdict: Verdict) -> Run | 
 def _why_wait(
     tool: Tool[..., Any], needs_approval: bool, repeats: bool, in_doubt: bool
 ) -> str | None:
-    then = tool.policy.after_unknown(tool.policy.replay)
-    if in_doubt and (then != "rerun" or tool.agent):  # the key was lost too, so nobody can be asked
+    policy = tool.policy
+    if in_doubt and (policy.replay != "safe" or tool.agent):  # the key was lost, so none can ask
         return "torn_log"
-    if repeats and (then == "stop" or tool.agent):
+    if repeats and (policy.after_unknown(policy.replay) == "stop" or tool.agent):
         return "unknown_outcome"
     return "approval" if needs_approval else None

@@ -27,39 +27,37 @@ def plan(writer: Writer, rules: Rules, known: Known) -> list[Action]:
     """No actions, with the operation still open, means that it waits."""
     for zombie in writer.lane.operations[:-1]:
         writer.record("operation_finished", runId=zombie.id, outcome="interrupted")
-    while writer.lane.operations:
-        if (actions := _next(writer, rules, known)) is not None:
+    while operations := writer.lane.operations:
+        if (actions := _next(writer, rules, known, operations[-1])) is not None:
             return actions
     return []
 
 
-def _next(writer: Writer, rules: Rules, known: Known) -> Plan:
-    operation = writer.operation
+def _next(writer: Writer, rules: Rules, known: Known, operation: Operation) -> Plan:
     if "initial" in operation.queues:
         return _land(writer, "initial")
     if operation.aborting or known.closing:
         return _close(writer, rules, known)
-    if operation.kind == "compaction":
+    if (kind := operation.kind) == "compaction":
         return _compaction(writer, rules, known)
-    if operation.kind == "navigation":
+    if kind == "navigation":
         return _navigation(writer, rules, known)
     if operation.deferred:
         return [] if known.fetched else [Fetch(operation.deferred)]
-    if operation.has_open_calls:
-        return plan_calls(writer, rules, known)
+    if operation.batch and operation.batch.unanswered:
+        return plan_calls(writer, rules, known, operation.batch)
     if operation.step and not operation.step.has_landed:
         return _retry(writer, rules, known, operation.step)
-    return _checkpoint(writer, rules, known)
+    return _checkpoint(writer, rules, known, operation)
 
 
-def _checkpoint(writer: Writer, rules: Rules, known: Known) -> Plan:
+def _checkpoint(writer: Writer, rules: Rules, known: Known, operation: Operation) -> Plan:
     """The safe point between turns."""
-    operation = writer.operation
     failure = operation.failure if operation.failure and operation.failure["source"] else None
     if failure and not operation.queues.keys() & {"steer", "followUp"}:
         message = failure["message"].get("errorMessage") or "The model failed."
         return _finish(writer, "failed", {"code": "model_error", "message": message})
-    if operation.queues.keys() & {"write", "steer"}:
+    if "write" in operation.queues or "steer" in operation.queues:
         return _land(writer, "write", "steer")
     if operation.needs_reply:
         just_compacted = operation.newest is not None and operation.newest["type"] == "compaction"
@@ -168,7 +166,7 @@ def _close(writer: Writer, rules: Rules, known: Known) -> Plan:
         return [Interrupt()]
     if operation.deferred and not known.cancelled_deferred:
         return [Fetch(operation.deferred, cancel=True)]
-    if operation.has_open_calls:
+    if operation.open_calls():
         return close_calls(writer, rules, known)
     if not operation.aborting:
         return _finish(writer, "interrupted")

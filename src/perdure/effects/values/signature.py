@@ -59,10 +59,12 @@ class Signature:
         return given | rest
 
     def bind(self, arguments: JsonObject) -> partial[Any]:
-        """The call that `arguments` stand for, each checked and converted."""
-        if not isinstance(arguments, Mapping):
+        """The call that `arguments` stand for, each checked and converted into a private copy."""
+        if type(arguments) is not dict and not isinstance(arguments, Mapping):
             raise InvalidValueError(f"The arguments of {self.name} must be an object.")
-        values = {name: self._codec(name).load(data, name) for name, data in arguments.items()}
+        values = {}
+        for name, data in arguments.items():
+            values[name] = self._codec(name).load(data, name)
         for name in self._required:
             if name not in values:
                 raise InvalidValueError(f"{self.name} needs the argument {name!r}.", path=name)
