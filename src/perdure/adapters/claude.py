@@ -36,14 +36,9 @@ class PerdureSessionStore(SessionStore):
         self._sessions = Sessions(store, FRAMEWORK)
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
-        await offload(self._append, key, entries)
-
-    def _append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         def decide(writer: Writer) -> None:
-            added = []
-            for entry, copy in zip(
-                entries, checked(entries, "entries", MAX_BATCH_BYTES), strict=True
-            ):
+            added, copies = [], checked(entries, "entries", MAX_BATCH_BYTES)
+            for entry, copy in zip(entries, copies, strict=True):
                 uuid = entry.get("uuid")
                 id = uuid if isinstance(uuid, str) else None
                 if not (id and writer.find(keys.ID + id)):  # the SDK sends a failed batch again
@@ -52,7 +47,8 @@ class PerdureSessionStore(SessionStore):
             if added and not key.get("subpath"):
                 self._summarise(writer, key, added)
 
-        self._sessions.commit(_id_of(key), decide, **{"subpath": None, **key})
+        metadata = {"subpath": None, **key}
+        await offload(lambda: self._sessions.commit(_id_of(key), decide, **metadata))
 
     def _summarise(self, writer: Writer, key: SessionKey, added: list[SessionStoreEntry]) -> None:
         before: Any = note_of(writer.draft.view)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import TypeVar
 
 from perdure.errors import ConflictError, NotFoundError
@@ -19,6 +20,7 @@ T = TypeVar("T")
 # Its leaf holds what a framework keeps beside the conversation, so no search is needed for it.
 NOTES = "notes"
 TRIES = 10
+HANDLES = 64
 
 
 class Sessions:
@@ -26,8 +28,10 @@ class Sessions:
 
     def __init__(self, store: Store, framework: str) -> None:
         self.store, self.framework = store, framework
+        # Kept, since each new handle's first write asks the system for the working folder.
+        self.session = lru_cache(HANDLES)(self._session)
 
-    def session(self, id: str, **metadata: Json) -> Session:
+    def _session(self, id: str, **metadata: Json) -> Session:
         header = {"metadata": {"framework": self.framework, **metadata}}
         return Session(self.store.log.journal(SESSIONS, id), header=header)
 
@@ -35,7 +39,7 @@ class Sessions:
         return self.store.sessions(prefix=prefix, metadata={"framework": self.framework} | metadata)
 
     def read(self, id: str) -> SessionView:
-        return self.owned(self.session(id).journal.read())
+        return self.owned(self.store.log.journal(SESSIONS, id).read())
 
     def look(self, id: str, find: Callable[[SessionView], T]) -> T:
         """`find` starts over if another process rewrites or deletes the session under it."""

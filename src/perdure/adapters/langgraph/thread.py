@@ -133,8 +133,11 @@ class Threads:
 
     @contextmanager
     def reading(self, id: str) -> Iterator[Thread]:
-        with self._using(id) as thread:
-            self.sessions.look(id, thread.catch_up)
+        with (thread := self._thread(id)).mutex:
+            try:
+                self.sessions.look(id, thread.catch_up)
+            finally:
+                self._used(id, thread)
             yield thread
 
     def commit(self, id: str, write: Callable[[Thread, Writer], T]) -> T:
@@ -142,20 +145,17 @@ class Threads:
             thread.catch_up(writer.draft.view)
             return write(thread, writer), writer.draft.records
 
-        with self._using(id) as thread:
-            result, records = self.sessions.commit(id, decide)
-            thread.committed(records)
+        with (thread := self._thread(id)).mutex:
+            try:
+                result, records = self.sessions.commit(id, decide)
+                thread.committed(records)
+            finally:
+                self._used(id, thread)
         return result
 
-    @contextmanager
-    def _using(self, id: str) -> Iterator[Thread]:
+    def _thread(self, id: str) -> Thread:
         with self._mutex:
-            thread = (self._threads.get(id) or self._threads.setdefault(id, (Thread(), 0)))[0]
-        try:
-            with thread.mutex:
-                yield thread
-        finally:
-            self._used(id, thread)
+            return (self._threads.get(id) or self._threads.setdefault(id, (Thread(), 0)))[0]
 
     def _used(self, id: str, thread: Thread) -> None:
         with self._mutex:
