@@ -11,7 +11,7 @@ import platform
 import signal
 import sqlite3
 import sys
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from time import monotonic
 
@@ -54,7 +54,8 @@ def parse():
 def main():
     options, outcomes = parse(), {}
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it still cleans up
-    versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    installed = (each for name in PACKAGES for each in distributions(name=name))
+    versions = ", ".join(dict.fromkeys(f"{each.name} {each.version}" for each in installed))
     print(
         f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, "
         f"SQLite {sqlite3.sqlite_version}, {versions}.\n"

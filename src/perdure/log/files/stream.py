@@ -138,9 +138,9 @@ class FileStream(Stream):
 
     def _drop(self) -> None:
         reader, self._reader, self._written = self._reader, None, None
+        self.log.closed(self)  # also with no reader: Ctrl-C may have struck here before
         if reader:
             reader.close()
-            self.log.closed(self)
 
     # Writing
 
