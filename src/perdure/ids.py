@@ -14,8 +14,8 @@ def now_ms() -> int:
 
 def new_id() -> str:
     """A UUIDv7, which the standard library has only from Python 3.14."""
-    x = f"{time_ns() // 1_000_000:012x}{urandom(9).hex()}"
-    return f"{x[:8]}-{x[8:12]}-7{x[12:15]}-8{x[15:18]}-{x[18:]}"
+    time, x = (time_ns() // 1_000_000).to_bytes(6).hex("-", -4), urandom(9).hex()
+    return f"{time}-7{x[:3]}-8{x[3:6]}-{x[6:]}"
 
 
 def checked_id(value: object, what: str = "id") -> str:

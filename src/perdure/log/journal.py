@@ -1,5 +1,7 @@
 """A stream and its fold, kept in step: check, write, sync, and only then apply."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -65,7 +67,7 @@ class Draft(Generic[F]):
 class Journal(Generic[F]):
     """Get one from `Log.journal`, which shares it between all threads of a process."""
 
-    def __init__(self, log: "Log", kind: Kind[F], stream: Stream) -> None:
+    def __init__(self, log: Log, kind: Kind[F], stream: Stream) -> None:
         self.log, self.kind, self.stream = log, kind, stream
         self.view: View[F] = View(stream, {}, kind.fold(), None)  # as last seen; see `read`
         self.mutex = threading.RLock()
@@ -77,7 +79,7 @@ class Journal(Generic[F]):
         with self.mutex:
             if self.view.position:
                 try:
-                    return self._catch_up(self.view)
+                    return self._catch_up(self.view, is_opening=False)
                 except Moved:
                     pass
             self._tail_records = self._tail_bytes = self._checkpoint_bytes = 0
@@ -193,10 +195,11 @@ class Journal(Generic[F]):
 
     def lease(self, name: str, timeout: float = 0) -> Work[Lease | None]:
         """Take a lease, waiting up to `timeout` seconds. None means that it is still held."""
-        deadline, delay = monotonic() + timeout, 0.0005
-        while not (lease := self.stream.lease(name)) and (left := deadline - monotonic()) > 0:
-            yield from pause(min(delay, left))
-            delay = min(2 * delay, 0.02)
+        began, delay = monotonic(), 0.0005
+        while not (lease := self.stream.lease(name)) and (waited := monotonic() - began) < timeout:
+            yield from pause(min(delay, timeout - waited))
+            # A free lease lies idle until the next look, so that is kept small beside the wait.
+            delay = min(2 * delay, max(0.003, waited / 64), 0.02)
         return lease
 
     def watch(self, listener: Callable[[View[F]], object]) -> Callable[[], None]:
@@ -236,12 +239,13 @@ class Journal(Generic[F]):
             raise lines.damaged(self.stream.where, 1, "invalid_header", "the header has no time")
         return header | {"id": self.stream.id}
 
-    def _catch_up(self, view: View[F]) -> View[F]:
+    def _catch_up(self, view: View[F], *, is_opening: bool = True) -> View[F]:
         header, fold, seq = view.header, view.fold, view.seq
 
         def take(page: list[bytes]) -> None:
             nonlocal header, fold, seq
-            self._count(page)
+            if is_opening:  # later lines are counted by whoever wrote them
+                self._count(page)
             if fold is view.fold:
                 fold = fold.copy()
             if not header:

@@ -1,5 +1,7 @@
 """`State`, the handle that users hold."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager

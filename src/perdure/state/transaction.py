@@ -1,5 +1,7 @@
 """From taking a turn to the commit: the one path by which a state is changed."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, MutableMapping, Sequence
 from os import urandom

@@ -40,6 +40,10 @@ def _hashed(key: str) -> int:
     return xxh32_intdigest(key.encode("utf-8", "surrogatepass")) << 32
 
 
+def _packed(keys: Sequence[Key]) -> list[int]:
+    return [_hashed(key) | seq for key, seq in keys]
+
+
 class Cache:
     """`_seq` is raised last and `_generation` cleared first, so Ctrl-C cannot make it overclaim."""
 
@@ -53,6 +57,7 @@ class Cache:
         self._generation = ""
         self._segments = saved.segments if saved else []
         self._recent = array("Q", saved.recent if saved else b"")
+        self._unsorted: list[Key] = []  # not yet in `_recent`: most are never looked for
         self._saved = saved.position if saved else None
         self._seq = saved.position.seq if saved else 0  # indexed up to here
         self._loaded = {n: self._loaded[n] for n, _ in self._segments if n in self._loaded}
@@ -60,17 +65,20 @@ class Cache:
 
     def created(self, end: Position, keys: Sequence[Key]) -> None:
         self.reset(None)
-        self._add([_hashed(key) | seq for key, seq in keys], end.seq)
+        self._add(_packed(keys), end.seq)
         self._generation = end.generation
 
     def appended(self, at: Position, keys: Sequence[Key], last: int) -> None:
         if self._seq != at.seq or self._generation != at.generation:
             self.doubt_beyond(at)
-        elif len(keys) == 1:  # the usual commit
-            insort(self._recent, _hashed(keys[0][0]) | keys[0][1])
-            self._seq = last
         else:
-            self._add([_hashed(key) | seq for key, seq in keys], last)
+            self._unsorted += keys
+            self._seq = last
+
+    def _sort_in(self) -> None:
+        if self._unsorted:
+            self._add(_packed(self._unsorted), self._seq)
+            self._unsorted = []
 
     def doubt_beyond(self, at: Position | None) -> None:
         """New lines follow `at`. If the file was rolled back, they are not the ones indexed."""
@@ -93,6 +101,7 @@ class Cache:
 
     def save(self, at: Position, state: bytes) -> None:
         """Call with the stream locked."""
+        self._sort_in()
         saved = self._load()
         if saved is None or saved.segments != self._segments or saved.position != self._saved:
             self._build_on(saved)
@@ -130,6 +139,7 @@ class Cache:
 
     def _runs(self, at: Position) -> list[Sequence[int]]:
         """The whole index, up to `at` at least. Whatever is missing is read from the log."""
+        self._sort_in()
         if self._seq < at.seq or self._generation != at.generation:
             self._index_up_to(at)
         if len(self._loaded) != len(self._segments) and not self._load_segments():

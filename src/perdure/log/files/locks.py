@@ -2,7 +2,7 @@
 
 import os
 import threading
-from contextlib import suppress
+from functools import lru_cache
 from time import monotonic, sleep
 
 from xxhash import xxh3_64_intdigest
@@ -11,6 +11,7 @@ from perdure.log.contract import Lease
 from perdure.log.files import system
 
 
+@lru_cache(1024)
 def byte_for(*names: str) -> int:
     return xxh3_64_intdigest(ascii(names).encode()) >> 2
 
@@ -65,13 +66,16 @@ class Locks:
         except OSError:
             return False
 
+    def are_at_path(self) -> bool:
+        try:
+            return self._fd >= 0 and os.stat(self.path).st_ino == self._inode
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
     def drop_if_replaced(self) -> None:
         """Locks on a file that is no longer at the path keep nobody out, so they are lost."""
         with self._mutex:
-            if self._fd >= 0:
-                with suppress(FileNotFoundError, NotADirectoryError):
-                    if os.stat(self.path).st_ino == self._inode:
-                        return
+            if not self.are_at_path():
                 self._close()
 
     def close(self) -> None:

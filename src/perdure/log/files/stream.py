@@ -261,13 +261,14 @@ class FileStream(Stream):
     def lease(self, name: str) -> Lease | None:
         lease = FileLease(self.log.locks, byte_for(self.kind.name, self.name, name))
         try:
-            with self._reporting("lock"):
+            if not (self._reader and self.log.locks.are_at_path()):
                 self.log.prepare(self.kind)
-                is_taken = lease.take()
-        except BaseException:
+            return lease if lease.take() else None
+        except BaseException as error:
             lease.release()
+            if isinstance(error, OSError):
+                raise self._failure("lock", error) from error
             raise
-        return lease if is_taken else None
 
     def is_leased(self, name: str) -> bool:
         with suppress(OSError):  # nobody drives a store whose locks cannot be opened
