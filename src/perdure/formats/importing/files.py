@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any, BinaryIO, TypeAlias
@@ -24,7 +24,7 @@ from perdure.log import Journal, Moved, Record
 from perdure.plain import JsonObject
 from perdure.session.fold import SESSIONS
 from perdure.store import Store
-from perdure.store.repair.damage import Gap, Item, Lookahead, Problem, Progress, in_order
+from perdure.store.repair.damage import WINDOW, Gap, Item, Lookahead, Problem, Progress, in_order
 from perdure.store.repair.framed import FramedLog
 from perdure.store.repair.headers import session_header
 from perdure.store.repair.mender import Mender
@@ -89,8 +89,10 @@ def import_file(
     """
     where, problems = os.fspath(path), list[Problem]()
     with _opened(where) as (file, size):
-        raws = Lookahead(source.raw_lines(file, size, progress))
-        format, has_header = source.format_of(raws.upcoming(), where)
+        rest = source.raw_lines(file, size, progress)
+        start = list(islice(rest, WINDOW))
+        format, has_header = source.format_of(start, where)
+        raws = chain(start, rest)
         if format == "perdure":
             found, items = _ours(raws, where, problems, accept_edits)
         else:
@@ -155,7 +157,7 @@ aimport_folder = twin(import_folder)
 @contextmanager
 def _opened(where: str) -> Iterator[tuple[BinaryIO, int | None]]:
     try:
-        with open(where, "rb") as file:
+        with open(where, "rb", buffering=source.PAGE_BYTES) as file:
             stat = os.fstat(file.fileno())
             yield file, stat.st_size if S_ISREG(stat.st_mode) else None
     except OSError as error:

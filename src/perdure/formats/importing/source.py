@@ -2,7 +2,7 @@
 
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import BinaryIO
 
 from perdure.errors import InvalidValueError, VersionError
@@ -23,12 +23,15 @@ _V3_TYPES = ("message", "model_change", "thinking_level_change", "compaction", "
 
 
 def raw_lines(file: BinaryIO, size: int | None, progress: Progress | None) -> Iterator[bytes]:
-    done = 0
-    while page := file.readlines(PAGE_BYTES):
-        yield from page
-        done += sum(map(len, page))
-        if progress:
-            progress(done, size and max(size, done))
+    def pages() -> Iterator[list[bytes]]:
+        done = 0
+        while page := file.readlines(PAGE_BYTES):
+            yield page
+            if progress:
+                done += sum(map(len, page))
+                progress(done, size and max(size, done))
+
+    return chain.from_iterable(pages())
 
 
 def format_of(raws: Iterable[bytes], where: str) -> tuple[str, bool]:

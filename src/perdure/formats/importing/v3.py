@@ -5,7 +5,7 @@ proves each entry's parent, should its line ever be destroyed.
 """
 
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from perdure.log import Record
 from perdure.plain import Json, JsonObject
@@ -16,7 +16,7 @@ CUSTOM = "pi.v3."  # followed by the type of an entry that version 4 does not ha
 _SHARED_TYPES = frozenset(ENTRIES) - {"active_tools_change"}
 _RESERVED = frozenset(("kind", "lane", "seq", "_log", "perdure", "outcome"))
 _CAUSES = {"assistant": "assistant", "toolResult": "tool"}
-_EPOCH, _MILLISECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def header_of(header: JsonObject) -> JsonObject:
@@ -31,8 +31,9 @@ def milliseconds(time: Json) -> int | None:
         parsed = datetime.fromisoformat(time)
     except (TypeError, ValueError):
         return time if type(time) is int and time >= 0 else None
-    since = ((parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)) - _EPOCH) // _MILLISECOND
-    return since if since >= 0 else None
+    since = (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)) - _EPOCH
+    ms = since.days * 86_400_000 + since.seconds * 1000 + since.microseconds // 1000
+    return ms if ms >= 0 else None
 
 
 def converted(items: Iterable[Item], version: int, problems: list[Problem]) -> Iterator[Item]:
