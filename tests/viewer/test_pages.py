@@ -190,3 +190,14 @@ def test_every_imported_sample_can_be_shown(store, url, page):
     paths += [f"run{page}?id={each.id}" for each in store.runs() for page in ("", "-spending")]
     assert store.runs()
     assert [path for path in paths if not page.request.get(url + path).ok] == []
+
+
+@on_files
+def test_a_failed_agent_says_how_to_try_again(store, url, page):
+    def model(request):
+        raise perdure.ModelError("The key has expired.")
+
+    perdure.Agent(model).run(store.session("t"), "Hi")
+    page.goto(url)
+    expect(page.locator(".need")).to_contain_text("The key has expired.")
+    expect(page.locator(".need .command")).to_contain_text("session resume --module FILE t")

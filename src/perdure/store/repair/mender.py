@@ -101,7 +101,8 @@ class Mender:
         elif code in ("references_missing_lane", "does_not_chain_to_lane_leaf"):
             self._out.add({"kind": "lane", "lane": lane, "leafId": named})
             if self._has_lanes:
-                self._follow_on(error, f"The lane is put at {named!r}, where this line found it")
+                place = "the start" if named is None else repr(named)
+                self._follow_on(error, f"The lane is put at {place}, where this line found it")
         elif code == "unknown_operation" and not self.ledger.find(keys.ID + line["runId"]):
             self._restart(line)
             self._follow_on(error, "Its start is written again")
