@@ -4,6 +4,7 @@ A published operation never changes: the fold takes a `copy` first, once for eac
 """
 
 from collections.abc import Iterator
+from operator import itemgetter
 
 import msgspec
 from msgspec.structs import replace
@@ -13,6 +14,8 @@ from perdure.plain import JsonObject
 from perdure.session.messages import calls_of
 from perdure.session.shapes import CALL_NOTES, unknown_extension
 from perdure.session.totals import Usage
+
+_id_of = itemgetter("id")
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -47,6 +50,10 @@ class Batch(msgspec.Struct, frozen=True):
     unanswered: list[int]  # the indexes of the calls that have no result
     has_unique_ids: bool  # as in every reply but an imported one
 
+    def copy(self) -> "Batch":
+        calls, unanswered = self.calls.copy(), self.unanswered.copy()
+        return Batch(self.assistant_id, calls, self.truncated, unanswered, self.has_unique_ids)
+
     def open_calls(self) -> Iterator[Call]:
         """Lazily, since a reply may have thousands and most readers need the first few."""
         return map(self.calls.__getitem__, self.unanswered.copy())
@@ -69,6 +76,8 @@ class Operation(msgspec.Struct):
     intent: JsonObject
     source_leaf: str | None
     started_at: int
+    kind: str = ""  # this and `agent` are read from the intent
+    agent: str | None = None  # the agent that started it, by which a worker can go on with it
     aborting: bool = False
     # Entries that have not landed, by id, under "initial", "steer", "followUp" and "write".
     queues: dict[str, dict[str, JsonObject]] = {}
@@ -90,26 +99,19 @@ class Operation(msgspec.Struct):
     parked_at: int | None = None  # when it began to wait for a person
     parked_ms: int = 0
 
+    def __post_init__(self) -> None:
+        data = self.intent.get("resumeData")
+        name = data.get("agent") if isinstance(data, dict) else None
+        self.kind, self.agent = self.intent["kind"], name if isinstance(name, str) else None
+
     def copy(self) -> "Operation":
         other: Operation = self.__copy__()  # type: ignore[attr-defined]
         other.queues = {}
         for name, items in self.queues.items():
             other.queues[name] = items.copy()
         if (batch := self.batch) and batch.unanswered:
-            other.batch = replace(batch, calls=batch.calls[:], unanswered=batch.unanswered[:])
+            other.batch = batch.copy()
         return other
-
-    @property
-    def kind(self) -> str:
-        kind: str = self.intent["kind"]
-        return kind
-
-    @property
-    def agent(self) -> str | None:
-        """The name of the agent that started it, by which a worker can go on with it."""
-        data = self.intent.get("resumeData")
-        name = data.get("agent") if isinstance(data, dict) else None
-        return name if isinstance(name, str) else None
 
     def pending(self, queue: str) -> list[JsonObject]:
         return list(self.queues[queue].values()) if queue in self.queues else []
@@ -226,7 +228,7 @@ class Operation(msgspec.Struct):
         if not (batch := self.batch):
             return
         if not batch.unanswered:  # `copy` shares a batch that is over
-            self.batch = batch = replace(batch, calls=batch.calls[:])
+            self.batch = batch = batch.copy()
         elif call.has_result and not batch.calls[call.index].has_result:
             batch.unanswered.remove(call.index)
         batch.calls[call.index] = call
@@ -235,10 +237,9 @@ class Operation(msgspec.Struct):
         """An entry is the operation's own if it extends the operation's lane."""
         id = entry["id"]
         queue = self._dequeue(id, *self.queues) if self.queues else None
-        step = self.step
-        is_attempted = step is not None and step.result_id == id
-        if step and is_attempted:
-            self.step = Step(step.kind, step.attempt, id, step.reason, True)
+        step, is_attempted = self.step, False
+        if step and step.result_id == id:
+            self.step, is_attempted = Step(step.kind, step.attempt, id, step.reason, True), True
         message = entry["message"] if entry["type"] == "message" else None
         if message is None:
             if id in (self.intent.get("resultEntryId"), self.intent.get("summaryEntryId")):
@@ -283,9 +284,11 @@ class Operation(msgspec.Struct):
                 "message": message,
             }
         if blocks := calls_of(message):
-            calls = [Call(*pair) for pair in enumerate(blocks)]
-            is_unique = len({block["id"] for block in blocks}) == len(blocks)
-            self.batch = Batch(id, calls, stop == "length", list(range(len(calls))), is_unique)
+            indexes = [*range(len(blocks))]
+            is_unique = len({*map(_id_of, blocks)}) == len(blocks)
+            self.batch = Batch(
+                id, [*map(Call, indexes, blocks)], stop == "length", indexes, is_unique
+            )
 
     def _answer(self, entry: Record, *, may_match_by_call: bool) -> None:
         batch = self.batch

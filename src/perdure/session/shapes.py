@@ -102,6 +102,7 @@ RECORDS: dict[str, Shape] = {
     "usage_record": _USAGE_RECORD,
     "extension": _shape(_RECORD, name=str, runId=str | None, data=dict),
 }
+_COMPOUND_RECORDS = {"extension", "operation_started", "queue_enqueued", "write_deferred"}
 
 _INTENTS: dict[str, Shape] = {
     "run": _shape(originalPrompt=list, initialMessages=list, systemPromptOverride=str | None),
@@ -165,7 +166,8 @@ def check_shape(line: Json) -> None:
     if kind == "entry":
         _check_payload(line, "invalid_entry")
     elif kind == "record":
-        _check_record(line)
+        if _tagged(line, "type", RECORDS, "invalid_record") in _COMPOUND_RECORDS:
+            _check_parts(line)
     elif kind == "lane":
         _fit(line, _LANE, "invalid_lane")
         return
@@ -178,7 +180,7 @@ def check_shape(line: Json) -> None:
         raise refuse("unknown_mutation_kind", f"There is no kind of line {kind!r}")
     else:
         raise refuse("invalid_kind", "The line has no `kind`")
-    if type(line.get("timestamp")) is not int or line["timestamp"] < 0:
+    if type(time := line.get("timestamp")) is not int or time < 0:
         raise refuse("invalid_timestamp", "`timestamp` must be a whole number of at least 0")
     if line["type"] == "custom":
         _check_custom_type(line)
@@ -252,18 +254,18 @@ def _check_content(content: Json, code: str) -> None:
             _fit(block, _TOOL_CALL, code)
 
 
-def _check_record(record: Record) -> None:
-    code = "invalid_record"
-    record_type = _tagged(record, "type", RECORDS, code)
-    if record_type == "extension" and record["name"] in EXTENSIONS:
-        _fit(record["data"], EXTENSIONS[record["name"]], code)
+def _check_parts(record: Record) -> None:
+    code, record_type = "invalid_record", record["type"]
+    if record_type == "extension":
+        if record["name"] in EXTENSIONS:
+            _fit(record["data"], EXTENSIONS[record["name"]], code)
         if record["name"] == "decision":
             _tagged(record["data"], "verdict", _VERDICTS, code)
     elif record_type == "operation_started":
         if _tagged(record["intent"], "kind", _INTENTS, code) == "run":
             for target in record["intent"]["initialMessages"]:
                 check_provisioned(target, code)
-    elif record_type in ("queue_enqueued", "write_deferred"):
+    else:
         check_provisioned(record["target"], code)
         if record_type == "queue_enqueued" and record["queue"] != "nextRun":
             _fit(record, _PROGRESS, code)

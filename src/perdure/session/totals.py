@@ -23,15 +23,15 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
 
     def plus(self, usage: JsonObject) -> Self:
         """Add a usage object as the log stores it."""
-        get, cost = usage.get, usage.get("cost")
+        cost = usage.get("cost")
         return type(self)(
-            self.input + (get("input") or 0),
-            self.output + (get("output") or 0),
-            self.cache_read + (get("cacheRead") or 0),
-            self.cache_write + (get("cacheWrite") or 0),
-            self.tokens + (get("totalTokens") or 0),
+            self.input + (usage.get("input") or 0),
+            self.output + (usage.get("output") or 0),
+            self.cache_read + (usage.get("cacheRead") or 0),
+            self.cache_write + (usage.get("cacheWrite") or 0),
+            self.tokens + (usage.get("totalTokens") or 0),
             self.known_cost + ((cost and cost.get("total")) or 0),
-            self.unpriced + (cost is None or get("partlyPriced") is True),
+            self.unpriced + (cost is None or usage.get("partlyPriced") is True),
         )
 
     def stored(self) -> JsonObject:

@@ -11,6 +11,8 @@ from perdure.session.fold import Lane, SessionFold
 from perdure.session.operation import Call, Operation
 from perdure.session.shapes import check_message
 
+_NONE: JsonObject = {}
+
 
 class Writer:
     """It is also the `Past` of the lines that it adds. `lane` changes as they are added."""
@@ -69,19 +71,19 @@ class Writer:
         return provisioned
 
     def record(self, record_type: str, **fields: Json) -> Record:
-        return self._record(record_type, fields)
+        line = {"kind": "record", "type": record_type, "id": self.new_id(), "lane": self.name}
+        return self.add({**line, **fields, "timestamp": self.now})
 
-    def progress(self, record_type: str, **fields: Json) -> Record:
-        """A record of the open operation."""
-        return self._record(record_type, {"runId": self.lane.operations[-1].id, **fields})
-
-    def _record(self, record_type: str, fields: JsonObject) -> Record:
+    def progress(self, record_type: str, fields: JsonObject = _NONE, /, **named: Json) -> Record:
+        """A record of the open operation. Its fields are given as they are to `dict`."""
         line = {
             "kind": "record",
             "type": record_type,
             "id": self.new_id(),
             "lane": self.name,
+            "runId": self.lane.operations[-1].id,
             **fields,
+            **named,
             "timestamp": self.now,
         }
         return self.add(line)

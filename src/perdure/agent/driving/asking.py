@@ -45,7 +45,14 @@ class Asking:
         scene, job = self._scene, None
         scene.is_asking = is_timed = isinstance(self._action, Ask)
         try:
-            job = yield from self._job()
+            if scene.guard:
+                scene.guard(scene.operation.usage)
+            request = self._request() if self._is_reply else None
+            if request and (hook := self._agent.hooks.before_model):
+                request = (yield from self._consult(hook, request)) or request
+                if not isinstance(request, Request):
+                    raise InvalidValueError("before_model must return a Request or None.")
+            job = self._job(request)
             yield Wait((job,), scene.seconds_left() if is_timed else None, scene.abort)
             if job.done:
                 yield from self._collect(job)
@@ -57,23 +64,16 @@ class Asking:
             if job:
                 job.cancel()
             if scene.is_asking and self._usage is not NO_USAGE:
-                scene.outcomes.append(partial(self._write_usage, usage=self._usage))
+                scene.outcomes.append(partial(self._write_usage, self._usage, {}))
             self._end(None, error)
             raise
 
-    def _job(self) -> Work[Job]:
+    def _job(self, request: Request | None) -> Job:
         scene = self._scene
-        if scene.guard:
-            scene.guard(scene.operation.usage)
-        if isinstance(self._action, Ask) and not self._is_reply:
-            job = Job(partial(self._summary, self._action), nested=True)
+        if request:
+            job = Job(partial(self._model.fn, request), self._model.awaits)
         else:
-            request = self._request()
-            if hook := self._agent.hooks.before_model:
-                request = (yield from self._consult(hook, request)) or request
-                if not isinstance(request, Request):
-                    raise InvalidValueError("before_model must return a Request or None.")
-            job = Job(partial(self._model.fn, request), awaits=self._model.awaits)
+            job = Job(self._summary, nested=True)
         job.context.run(body.set, None)
         if scene.span:
             self._span = scene.span.model(self._model.provider, self._model.id)
@@ -105,13 +105,13 @@ class Asking:
         if self._scene.listener and not self._is_over:
             self._scene.listener.tell(Event(f"{kind}_delta", text=text))
 
-    def _summary(self, action: Ask) -> Work[JsonObject]:
+    def _summary(self) -> Work[JsonObject]:
         scene, lane, operation = self._scene, self._scene.lane, self._scene.operation
         view, projectors = scene.session.journal.view, scene.session.projectors
         summarise = partial(
             self._summariser.summarise, instructions=operation.intent.get("customInstructions")
         )
-        if action.kind == "branch_summary":
+        if isinstance(self._action, Ask) and self._action.kind == "branch_summary":
             items = left_behind(
                 view, operation.source_leaf, operation.intent.get("targetId"), projectors
             )
@@ -133,7 +133,7 @@ class Asking:
     def _collect(self, job: Job) -> Work[None]:
         if isinstance(job.error, Exception):
             self._failed(job.error)
-        elif isinstance(self._action, Ask) and not self._is_reply:
+        elif not self._is_reply and isinstance(self._action, Ask):
             self._settle(partial(self._write_summary, self._action, job.result()))
             self._end(None, None)
         else:
@@ -163,7 +163,7 @@ class Asking:
         if reply["stopReason"] != "length":
             # Vetted now, so that the reply and the intents of its calls share one commit.
             for index, block in enumerate(calls):
-                yield from vet(scene, Call(index, block))
+                known.verdicts[index, False] = yield from vet(scene, Call(index, block))
 
     def _failed(self, error: Exception) -> None:
         self._end(None, error)
@@ -179,20 +179,20 @@ class Asking:
             self._span.end(reply, error)
         self._is_over = True
 
-    def _write_usage(self, writer: Writer, usage: JsonObject, **fields: Any) -> None:
-        fields = {"provider": self._model.provider, "model": self._model.id} | fields
+    def _write_usage(self, usage: JsonObject, more: JsonObject, writer: Writer) -> None:
+        fields = {"usage": usage, "provider": self._model.provider, "model": self._model.id, **more}
         if isinstance(action := self._action, Ask):
-            fields |= {"cause": action.kind, "attempt": action.attempt, "entryId": action.result_id}
+            fields["cause"], fields["attempt"] = action.kind, action.attempt
+            fields["entryId"] = action.result_id
         else:
             fields["cause"] = "deferred_fetch"
-        writer.progress("usage", usage=usage, **fields)
+        writer.progress("usage", fields)
 
     def _write_reply(self, reply: JsonObject, writer: Writer) -> None:
         action, stop = self._action, reply["stopReason"]
         id = action.result_id if isinstance(action, Ask) else writer.new_id()
-        self._write_usage(
-            writer, reply["usage"], entryId=id, provider=reply["provider"], model=reply["model"]
-        )
+        source = {"provider": reply["provider"], "model": reply["model"], "entryId": id}
+        self._write_usage(reply["usage"], source, writer)
         if isinstance(action, Fetch) and stop == "deferred":  # not ready yet
             return
         entry, output = {"type": "message", "id": id, "message": reply}, self._agent.output
@@ -204,13 +204,13 @@ class Asking:
         action = self._action
         id = action.result_id if isinstance(action, Ask) else writer.new_id()
         usage = self._usage if self._is_reply else self._summariser.usage.stored()
-        self._write_usage(writer, usage, entryId=id, stopReason="error", failure=failure)
+        self._write_usage(usage, {"entryId": id, "stopReason": "error", "failure": failure}, writer)
         if isinstance(action, Fetch) and not failure.get("retry"):  # never a second request
             write_ending(writer, id, "error", failure["message"])
 
     def _write_summary(self, action: Ask, summary: JsonObject, writer: Writer) -> None:
         usage = self._summariser.usage.stored()
-        self._write_usage(writer, usage)
+        self._write_usage(usage, {}, writer)
         if writer.operation.aborting:
             return
         if action.kind == "branch_summary":

@@ -116,7 +116,7 @@ class Calling:
             fields, known = _outcome(job, call.index in self._interrupted)
         elif (result := job.result()).status == "waiting":
             self._end_span(call.index, None, None)
-            return [partial(_note_waiting, call)]
+            return [lambda writer: writer.note("child", call, waits=True)]
         else:
             fields, known = report(agent, result), True
             outcomes.append(partial(_charge, call, result.usage))
@@ -125,7 +125,7 @@ class Calling:
         self._end_span(call.index, fields, job.error)
         if job.error and "key" in (call.started or {}):
             known = False  # a repeat's "nothing happened" does not speak for the call before it
-        return [*outcomes, partial(write_result, call=call, fields=fields, known=known)]
+        return [*outcomes, lambda writer: write_result(writer, call, fields, known=known)]
 
     def _end_span(self, index: int, fields: JsonObject | None, error: BaseException | None) -> None:
         if index in self._spans:
@@ -165,10 +165,6 @@ def _will_have_outcome(job: Job) -> bool:
 
 def _result_id(call: Call) -> str:
     return str((call.started or {})["resultEntryId"])
-
-
-def _note_waiting(call: Call, writer: Writer) -> None:
-    writer.note("child", call, waits=True)
 
 
 def _charge(call: Call, usage: Usage, writer: Writer) -> None:

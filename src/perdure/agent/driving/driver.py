@@ -92,7 +92,8 @@ class Driver:
             elif isinstance(action, Fetch):
                 yield from cancel_deferred(scene, action.handle)
             elif isinstance(action, Vet):
-                yield from vet(scene, action.call)
+                verdict = yield from vet(scene, call := action.call)
+                scene.known.verdicts[call.index, call.decision is not None] = verdict
                 timeout = 0.0
             elif isinstance(action, BackOff):
                 seconds = min(action.seconds, scene.seconds_left() or action.seconds)

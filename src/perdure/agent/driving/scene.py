@@ -69,7 +69,7 @@ class Scene:
         return self.lane.operations[-1]
 
     def call(self, index: int) -> Call:
-        batch = self.operation.batch
+        batch = self.lane.operations[-1].batch
         assert batch
         return batch.calls[index]
 

@@ -68,9 +68,10 @@ class Transcript:
                 self._land(line)
 
     def sync(self, view: SessionView) -> None:
-        lane, newer = view.fold.lanes[self._lane], list[Record]()
+        lane = view.fold.lanes[self._lane]
         if lane.leaf == self._leaf:
             return
+        newer: list[Record] = []
         for node, line in walk(view, lane.leaf, lane.leaf_by) if self._leaf else ():
             if node.id == self._leaf:
                 for entry in reversed(newer):
@@ -114,7 +115,8 @@ class Transcript:
         """A result with no call before it is dropped here, and a call with no result gets one."""
         for call in self._calls:
             self._sent.append(Message(self._results.get(call["id"]) or _missing(call)))
-        self._sent += map(Message, self._after)
+        for said in self._after:
+            self._sent.append(Message(said))
         self._calls, self._results, self._after = [], {}, []
 
     def _clipped(self, message: JsonObject) -> JsonObject:
@@ -151,7 +153,7 @@ def _last_counted(view: SessionView, name: str) -> str | None:
 def _counted(message: JsonObject) -> int:
     usage = message.get("usage") if message["role"] == "assistant" else None
     total = usage.get("totalTokens") if isinstance(usage, dict) else 0
-    return int(total) if isinstance(total, int | float) else 0
+    return int(total) if isinstance(total, (int, float)) else 0
 
 
 def _missing(call: JsonObject) -> JsonObject:

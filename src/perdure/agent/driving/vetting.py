@@ -19,14 +19,9 @@ from perdure.session.shapes import check_message
 from perdure.waiting import Work
 
 
-def vet(scene: Scene, call: Call) -> Work[None]:
-    is_approved = call.decision is not None
-    scene.known.verdicts[call.index, is_approved] = yield from _verdict(scene, call, is_approved)
-
-
-def _verdict(scene: Scene, call: Call, is_approved: bool) -> Work[Verdict]:
+def vet(scene: Scene, call: Call) -> Work[Verdict]:
     agent, name, tools = scene.agent, call.block["name"], scene.active_tools()
-    arguments = arguments_of(call)
+    arguments, is_approved = arguments_of(call), call.decision is not None
     if "malformedArguments" in call.block and not is_approved:
         return Verdict(told("The arguments were not a valid JSON object, so nothing was run."))
     if agent.output and name == TOOL_NAME:

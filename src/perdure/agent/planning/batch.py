@@ -32,7 +32,7 @@ def plan_calls(writer: Writer, rules: Rules, known: Known, batch: Batch) -> Plan
     for call in batch.open_calls():
         if len(known.running) + len(actions) >= rules.max_parallel_tools:
             break
-        if call.index in known.running or _decided(writer, call):
+        if call.index in known.running or (call.decision and _decided(writer, call)):
             continue
         if is_held_up and not (call.started or call.decision):
             continue
@@ -149,7 +149,7 @@ def _start(writer: Writer, rules: Rules, batch: Batch, call: Call, verdict: Verd
         fields["childSessionId"] = fields["resultEntryId"]
     elif earlier_key:
         fields["key"] = earlier_key
-    writer.progress("tool_started", **fields)
+    writer.progress("tool_started", fields)
     if earlier_key and tool.policy.after_unknown(tool.policy.replay) == "recover":
         return Run(call.index, "recover")
     return Run(call.index, "run", is_first=True)

@@ -98,15 +98,15 @@ def _ask(
     result_id: str | None = None,
     reason: str | None = None,
 ) -> Plan:
-    operation = writer.operation
+    operation = writer.lane.operations[-1]
     if error := rules.limits.exceeded(operation, writer.now):
         return _finish(writer, "failed", error)
     if rules.output_retries is not None and operation.output_errors > rules.output_retries:
         message = f"The model gave no valid output in {operation.output_errors} tries."
         return _finish(writer, "failed", {"code": "invalid_output", "message": message})
-    because = {"compactionReason": reason} if reason else {}
     result_id = result_id or writer.new_id()
-    writer.progress("step_attempt", step=kind, attempt=attempt, resultEntryId=result_id, **because)
+    fields = {"step": kind, "attempt": attempt, "resultEntryId": result_id}
+    writer.progress("step_attempt", fields | {"compactionReason": reason} if reason else fields)
     return [Ask(kind, result_id, attempt, reason)]
 
 
