@@ -40,7 +40,7 @@ class Lane(msgspec.Struct):
     def copy(self) -> "Lane":
         other: Lane = self.__copy__()  # type: ignore[attr-defined]
         if self.operations:
-            other.operations = [*map(Operation.copy, self.operations)]
+            other.operations = [each.copy() for each in self.operations]
         other.next_run = self.next_run.copy()
         return other
 

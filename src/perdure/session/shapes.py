@@ -140,14 +140,10 @@ FACTS: dict[str, Shape] = {
 }
 
 _LANE = _shape(lane=str, leafId=str | None)
-_TOOL_CALL = _shape(id=str, name=str, arguments=dict | None)
 _HANDLE = _shape(pollAfterMs=int | float | None)
 _TOOLS = list[_shape(name=str)] | None  # type: ignore[misc, valid-type]
-_ROLES: dict[str, Shape] = {
-    "toolResult": _shape(toolCallId=str),
-    "system": _shape(sections=dict | None, toolsAdded=_TOOLS, toolsRemoved=_TOOLS),
-}
-_ROLES_WITH_CONTENT = ("user", "assistant", "toolResult", "system", "custom")
+_SYSTEM = _shape(sections=dict | None, toolsAdded=_TOOLS, toolsRemoved=_TOOLS)
+_ROLES_WITH_CONTENT = {"user", "assistant", "toolResult", "system", "custom"}
 
 
 def refuse(code: str, detail: str) -> InvalidValueError:
@@ -227,13 +223,15 @@ def check_message(message: Json, code: str = "invalid_entry") -> None:
         raise refuse(code, "A message must be an object with a `role` that is text")
     if role in _ROLES_WITH_CONTENT and type(content := message.get("content")) is not str:
         _check_content(content, code)
-    if role in _ROLES:
-        _fit(message, _ROLES[role], code)
-    elif role == "assistant" and "stopReason" in message:
-        if type(message["stopReason"]) not in (str, NoneType):
+    if role == "assistant" and "stopReason" in message:
+        if type(stop := message["stopReason"]) is not str and stop is not None:
             raise refuse(code, "`stopReason` must be text")
-        if type(message.get("deferred")) is dict:
+        if "deferred" in message and type(message["deferred"]) is dict:
             _fit(message["deferred"], _HANDLE, code)
+    elif role == "toolResult" and type(message.get("toolCallId")) is not str:
+        raise refuse(code, "A tool's result needs a `toolCallId` that is text")
+    elif role == "system":
+        _fit(message, _SYSTEM, code)
 
 
 def check_usage(usage: Json) -> None:
@@ -241,9 +239,9 @@ def check_usage(usage: Json) -> None:
 
 
 def _check_content(content: Json, code: str) -> None:
-    if content is None or type(content) is str:
-        return
     if type(content) is not list:
+        if content is None or type(content) is str:
+            return
         raise refuse(code, "`content` must be text or a list of blocks")
     for block in content:
         if type(block) is not dict:
@@ -251,7 +249,10 @@ def _check_content(content: Json, code: str) -> None:
                 code, 'Each block of `content` must be an object, such as {"type": "text"}'
             )
         if block.get("type") == "toolCall":
-            _fit(block, _TOOL_CALL, code)
+            if type(block.get("id")) is not str or type(block.get("name")) is not str:
+                raise refuse(code, "A tool call needs an `id` and a `name` that are text")
+            if type(arguments := block.get("arguments")) is not dict and arguments is not None:
+                raise refuse(code, "A tool call's `arguments` must be an object")
 
 
 def _check_parts(record: Record) -> None:

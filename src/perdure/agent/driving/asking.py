@@ -199,6 +199,7 @@ class Asking:
         if output and not calls_of(reply) and output.values(reply):
             entry["output"] = "valid"
         writer.entry(entry)
+        self._scene.last_reply = entry
 
     def _write_failure(self, failure: JsonObject, writer: Writer) -> None:
         action = self._action

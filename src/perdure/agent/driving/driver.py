@@ -32,7 +32,6 @@ class Driver:
     def __init__(self, scene: Scene, lease: Lease) -> None:
         self._scene, self._session, self._lease = scene, scene.session, lease
         self._rules, self._calling = scene.agent.rules, Calling(scene)
-        self._last_reply: Record | None = None
         self._seen = 0  # the last line that the planner knew of
 
     def drive(self, open: Callable[[Writer], Opening]) -> Work[Result | None]:
@@ -74,10 +73,8 @@ class Driver:
         scene.outcomes, scene.lane, self._seen = [], writer.lane, writer.draft.seq
         lines = writer.draft.records
         scene.transcript.absorb(lines)
-        for line in lines:
-            if line.get("type") == "message" and line["message"]["role"] == "assistant":
-                self._last_reply = line
-            if scene.listener:
+        if scene.listener:
+            for line in lines:
                 scene.listener.tell(event_of(line))
         return decided
 
@@ -164,6 +161,6 @@ class Driver:
         return finished(view, finish, self._reply(finish.get("answerId")), output)
 
     def _reply(self, id: str | None) -> Message | None:
-        if self._last_reply and self._last_reply["id"] == id:
-            return Message(self._last_reply["message"])
+        if (last := self._scene.last_reply) and last["id"] == id:
+            return Message(last["message"])
         return reply_at(self._session.journal.view, id)

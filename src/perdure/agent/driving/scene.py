@@ -13,6 +13,7 @@ from perdure.agent.tracing import Span
 from perdure.effects.current import Current
 from perdure.effects.policy import effect
 from perdure.ids import now_ms
+from perdure.plain import JsonObject
 from perdure.session.events import Event
 from perdure.session.fold import Lane
 from perdure.session.handle import Session
@@ -62,6 +63,7 @@ class Scene:
         self.known = Known(partial(_is_too_long, agent, transcript), strays.exists)
         self.outcomes: list[Settle] = []
         self.is_asking = False  # a request has an attempt in the log, and no outcome yet
+        self.last_reply: JsonObject | None = None  # its entry, so that a result need not read it
         self.abort = Bell()
 
     @property

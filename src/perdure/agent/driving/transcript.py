@@ -97,7 +97,8 @@ class Transcript:
         if role == "assistant":
             if message.get("stopReason") in ("error", "aborted"):
                 return
-            self._close_calls()
+            if self._calls or self._results or self._after:
+                self._close_calls()
             self._sent.append(Message(message))
             self._calls, self.replies = calls_of(message), self.replies + 1
             if is_counted and (count := _counted(message)):
@@ -151,9 +152,9 @@ def _last_counted(view: SessionView, name: str) -> str | None:
 
 
 def _counted(message: JsonObject) -> int:
-    usage = message.get("usage") if message["role"] == "assistant" else None
-    total = usage.get("totalTokens") if isinstance(usage, dict) else 0
-    return int(total) if isinstance(total, (int, float)) else 0
+    if message["role"] != "assistant" or type(usage := message.get("usage")) is not dict:
+        return 0
+    return int(total) if isinstance(total := usage.get("totalTokens"), (int, float)) else 0
 
 
 def _missing(call: JsonObject) -> JsonObject:
