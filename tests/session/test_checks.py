@@ -165,3 +165,23 @@ def test_corrections_may_be_negative_and_unknown_fields_are_kept(session):
     assert session.stats().usage.tokens == -5
     assert session.records("run")[-1]["mine"] == {"a": 1}
     assert session.info().name == "n"
+
+
+def test_a_field_named_with_a_lone_surrogate_is_kept_and_hides_no_fault(session):
+    odd = {"\ud800": 1}
+    with pytest.raises(perdure.InvalidValueError, match="invalid_record"):
+        add(session, odd | record("usage", cause="hook", usage=odd | {"input": "1"}))
+    add(session, odd | record("usage", cause="hook", usage=odd))
+    assert session.records("run")[-1]["usage"] == odd
+
+
+def test_a_refused_commit_leaves_labels_and_lanes_as_they_were(session):
+    def decide(writer):
+        writer.fact("label", targetId="reply", label="mine")
+        writer.add(entry())
+        writer.add(entry())
+
+    before = session.info()
+    with pytest.raises(perdure.InvalidValueError, match="duplicate_id"):
+        session.commit(decide)
+    assert (session.info(), before.labels) == (before, {})
