@@ -111,7 +111,8 @@ class Job(Bell):
     def _schedule(self, fn: Callable[[], Awaitable[Any]]) -> None:
         self.is_on_thread = False
         loop = self._loop or threads.loop_for(self.context)
-        on_loop(loop, lambda: self.context.run(loop.create_task, self._await(fn)))
+        # From the loop, not from the caller's task: a workflow would take it for a task of its own.
+        on_loop(loop, loop.call_soon, lambda: self.context.run(loop.create_task, self._await(fn)))
 
     async def _await(self, fn: Callable[[], Awaitable[Any]]) -> None:
         import asyncio
