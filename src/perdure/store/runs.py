@@ -4,6 +4,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar, overload
 
@@ -81,10 +82,9 @@ class Runs:
             launch.set_budget(journal, budget)
             if journal.view.fold.status in FINISHED:
                 return launch.outcome(journal, workflow)
+        begin = partial(launch.begin, journal, workflow, input, budget, claimed=True, **links)
         try:
-            with (yield from launch.take_lease(journal)) as lease:
-                is_new = launch.begin(journal, workflow, input, budget, claimed=True, **links)
-                return (yield from launch.drive(journal, workflow, lease, is_new))
+            return (yield from launch.drive(journal, workflow, begin))
         finally:
             self._cap()
 
@@ -131,11 +131,14 @@ class Runs:
                 f"Run {id!r} needs the workflow {header.get('workflow')!r}, which this process "
                 f"does not have. Import the module that defines it ({header.get('module')})."
             )
+
+        def reopen() -> bool:
+            decisions.retry(journal, budget)
+            root.read()
+            return False
+
         try:
-            with (yield from launch.take_lease(root)) as lease:
-                decisions.retry(journal, budget)
-                root.read()
-                return (yield from launch.drive(root, workflow, lease, False))
+            return (yield from launch.drive(root, workflow, reopen))
         finally:
             self._cap()
 

@@ -1,6 +1,6 @@
 """How a run comes to be, is driven by its caller, and hands back its outcome."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from os import urandom
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,8 @@ from perdure.waiting import Work
 from perdure.workflows import failures
 from perdure.workflows.budget import Budget
 from perdure.workflows.errors import RunFailedError
-from perdure.workflows.fold import DRIVER, FINISHED, RUNS, RunFold
+from perdure.workflows.fold import FINISHED, RUNS, RunFold
+from perdure.workflows.leases import holding
 from perdure.workflows.replay.branch import current_branch
 from perdure.workflows.replay.driver import Driver
 from perdure.workflows.replay.needs import can_go_on
@@ -137,28 +138,32 @@ def decision(step: Record, now: int, state: str, **fields: Any) -> Record:
     return record | {"at": now, "state": state, "decided": True, **fields}
 
 
-def drive(journal: Journal[RunFold], workflow: "Workflow", lease: Lease, is_new: bool) -> Work[Any]:
-    """Drive a run until it ends or needs a person, and return or raise what came of it."""
-    driver = None
-    while (fold := journal.view.fold).status not in FINISHED and fold.reason != "crashes":
-        if driver and fold.status == "blocked" and not can_go_on(journal.log, fold):
-            break
-        driver = Driver(journal, lease, workflow, parks=False)
-        yield from driver.drive(is_new=is_new)
-        is_new = False
-    if driver and driver.error and fold.status == "failed":
-        raise driver.error
-    return outcome(journal, workflow, driver)
+def drive(
+    journal: Journal[RunFold], workflow: "Workflow", prepare: Callable[[], bool]
+) -> Work[Any]:
+    """Drive a run until it ends or needs a person, and return or raise what came of it.
 
+    `prepare` is called once the lease is held, and says whether it has created the run.
+    """
 
-def take_lease(journal: Journal[RunFold]) -> Work[Lease]:
-    lease = yield from journal.lease(DRIVER, LEASE_PATIENCE_SECONDS)
-    if lease is None:
-        raise BusyError(
-            f"Run {journal.stream.id!r} is being driven by another live process or thread. "
-            "To wait for it, use store.get_run(id).result()."
-        )
-    return lease
+    def to_its_end(lease: Lease | None) -> Work[Any]:
+        if lease is None:
+            raise BusyError(
+                f"Run {journal.stream.id!r} is being driven by another live process or thread. "
+                "To wait for it, use store.get_run(id).result()."
+            )
+        driver, is_new = None, prepare()
+        while (fold := journal.view.fold).status not in FINISHED and fold.reason != "crashes":
+            if driver and fold.status == "blocked" and not can_go_on(journal.log, fold):
+                break
+            driver = Driver(journal, lease, workflow, parks=False)
+            yield from driver.drive(is_new=is_new)
+            is_new = False
+        if driver and driver.error and fold.status == "failed":
+            raise driver.error
+        return outcome(journal, workflow, driver)
+
+    return holding(journal, to_its_end, LEASE_PATIENCE_SECONDS)
 
 
 def ending(journal: Journal[RunFold], driver: Driver | None = None) -> Record:

@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from perdure.log import Journal
+from perdure.log import Journal, Lease
 from perdure.plain import JsonObject
 from perdure.waiting import Work
 from perdure.workflows import launch
 from perdure.workflows.budget import Budget
 from perdure.workflows.errors import Halt, Leave
-from perdure.workflows.fold import DRIVER, FINISHED, RUNS, RunFold
+from perdure.workflows.fold import FINISHED, RUNS, RunFold
+from perdure.workflows.leases import holding
 from perdure.workflows.replay import spend
 from perdure.workflows.replay.call import Call
 from perdure.workflows.replay.driver import Driver
@@ -48,22 +49,27 @@ def run_child(call: Call, workflow: "Workflow", budget: Budget | None) -> Work[A
 def _drive(
     call: Call, journal: Journal[RunFold], workflow: "Workflow", budget: Budget | None
 ) -> Work[Driver | None]:
-    parent, child, lease = call.driver, None, None
+    parent, child = call.driver, None
+
+    def attempt(lease: Lease | None) -> Work[bool]:
+        nonlocal child
+        if lease is None:  # that of a process that has just died may take a moment to end
+            parent.check_limits()
+            return False
+        is_new = launch.begin(journal, workflow, call.input, budget, claimed=True, parent=parent.id)
+        if journal.view.fold.status not in FINISHED:
+            child = Driver(journal, lease, workflow, parks=True, parent=call)
+            parent.children.add(child)
+            if parent.stop:
+                child.halt(Leave("interrupted"))
+            yield from child.drive(is_new=is_new)
+        return True
+
     parent.active.add(call.place)
     try:
-        while not lease:  # that of a process that has just died may take a moment to end
-            parent.check_limits()
-            lease = yield from journal.lease(DRIVER, 0.2)
-        with lease:
-            is_new = launch.begin(
-                journal, workflow, call.input, budget, claimed=True, parent=parent.id
-            )
-            if journal.view.fold.status not in FINISHED:
-                child = Driver(journal, lease, workflow, parks=True, parent=call)
-                parent.children.add(child)
-                if parent.stop:
-                    child.halt(Leave("interrupted"))
-                yield from child.drive(is_new=is_new)
+        parent.check_limits()
+        while not (yield from holding(journal, attempt, 0.2)):
+            pass
     except Exception as error:  # no failure of the child, but the parent cannot go on either
         parent.halt(error)
         raise Halt from None

@@ -1,14 +1,14 @@
 """What anyone may do to a run without driving it: cancel, signal, resolve and retry."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 
 from perdure.errors import ConflictError, InvalidValueError
-from perdure.log import Draft, Journal, Record, View
+from perdure.log import Draft, Journal, Lease, Record, View
 from perdure.plain import Json
 from perdure.workflows import launch
 from perdure.workflows.budget import Budget
-from perdure.workflows.fold import DRIVER, FINISHED, RUNS, RunFold
+from perdure.workflows.fold import FINISHED, RUNS, RunFold
+from perdure.workflows.leases import with_lease
 from perdure.workflows.sessions import abort_agent, tell_session
 
 
@@ -58,7 +58,7 @@ def signal(journal: Journal[RunFold], name: str, value: Json, id: str | None) ->
 
 
 def resolve(journal: Journal[RunFold], which: str | None, state: str, **fields: Json) -> None:
-    with list(lineage(journal))[-1].stream.lease(DRIVER) or nullcontext() as lease:
+    def settle(lease: Lease | None) -> Journal[RunFold]:
         candidates = list(_unresolved(journal, is_driven=lease is None))
         owner, step = _chosen(journal.stream.id, candidates, which)
 
@@ -70,6 +70,9 @@ def resolve(journal: Journal[RunFold], which: str | None, state: str, **fields: 
             _unblock(draft)
 
         owner.commit(decide)
+        return owner
+
+    owner = with_lease(list(lineage(journal))[-1], settle)
     for ancestor in list(lineage(owner))[1:]:
         if not any(launch.unknown_steps(ancestor)):
             ancestor.commit(_unblock)

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 from perdure.errors import DamagedError, InvalidValueError, VersionError
 from perdure.ids import now_ms
-from perdure.log import Log, Moved, Query, Summary
+from perdure.log import Lease, Log, Moved, Query, Summary
 from perdure.workflows.calls.timers import seconds_in
-from perdure.workflows.fold import DRIVER, FINISHED, RUNS
+from perdure.workflows.fold import FINISHED, RUNS
+from perdure.workflows.leases import with_lease
 from perdure.workflows.schedules import is_recent_firing
 from perdure.workflows.sessions import delete_linked
 
@@ -41,7 +43,7 @@ def prune(
     pruned: list[str] = []
 
     def remove(run: Summary) -> None:
-        if dry_run or _delete(log, run):
+        if dry_run or with_lease(log.journal(RUNS, run.id), partial(_delete, log, run)):
             pruned.append(run.id)
             for child in children[run.id]:
                 remove(child)
@@ -57,13 +59,12 @@ def prune(
     return pruned
 
 
-def _delete(log: Log, run: Summary) -> bool:
+def _delete(log: Log, run: Summary, lease: Lease | None) -> bool:
     """A parent goes before its children: a retry must never find them missing."""
-    journal = log.journal(RUNS, run.id)
-    lease = journal.stream.lease(DRIVER)
     if lease is None:
         return False
-    with lease, suppress(Moved, DamagedError, VersionError):
+    journal = log.journal(RUNS, run.id)
+    with suppress(Moved, DamagedError, VersionError):
         stamp, view = journal.stream.stamp(), journal.read()
         if stamp and (view.fold.status, view.fold.since) == (run.status, run.details.get("since")):
             linked = [record for record in view.records() if record.get("linked")]
