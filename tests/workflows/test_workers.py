@@ -97,17 +97,21 @@ def test_only_the_run_that_kills_its_workers_is_blocked(store, world):
 
 
 def test_a_schedule_fires_once_however_many_workers_there_are(store, world):
+    act = step(name="act")(lambda at: world.do(at))
+
     @workflow(cron="* * * * * *")
     def tick(at: datetime):
-        world.do(at.isoformat())
+        act(at.isoformat())
 
     workers = [world.spawn(lambda store: store.worker(tick).run()) for _ in range(3)]
     world.until(lambda: len(world.done) >= 2)
     for worker in workers:
         worker.terminate()
         worker.join()
+    store.worker(tick).run(until_idle=True)  # a run that SIGTERM met has gone back to the queue
     assert store.prune(keep=0) == []
-    assert len(world.done) == len(set(world.done)) == len(store.runs(status="completed"))
+    assert [run.status for run in store.runs()] == ["completed"] * len(world.done)
+    assert len(world.done) == len(set(world.done))
     with pytest.raises(perdure.InvalidValueError, match="not a schedule"):
         workflow(cron="every day")
 
