@@ -148,6 +148,16 @@ def test_each_write_is_one_round_trip(proxy, opened):
     assert proxy.requests == ["acquire", "publish", "append", "release"]
 
 
+def test_opening_a_short_stream_is_one_round_trip(proxy, opened):
+    url = proxy.new_store()
+    for id in ("warming up", "measured"):
+        write(opened(url), id, {"text": "one"})
+    log = opened(url)
+    log.journal(NOTES, "warming up").read()
+    proxy.requests.clear()
+    assert (log.journal(NOTES, "measured").read().seq, proxy.requests) == (1, ["read"])
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGQUIT], ids=["shutdown", "crash"])
 def test_writers_ride_out_a_restart(own_server, opened, how):
     def keep_writing(id):

@@ -7,8 +7,13 @@ from perdure.errors import BusyError
 from tests.support.notes import NOTES, texts, write
 
 NEVER_FENCED = """
-create or replace function {}.is_fenced(_lease bytea, _fence bigint, _token bigint)
-returns boolean language sql as 'select false'
+do $$ declare definition text; begin
+    for definition in
+        select pg_get_functiondef(oid) from pg_proc where pronamespace = '{}'::regnamespace
+    loop
+        execute replace(definition, ' and fence = _fence and token = _token', '');
+    end loop;
+end $$
 """
 
 

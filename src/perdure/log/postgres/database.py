@@ -37,11 +37,29 @@ class Database:
         result = self.read(function, *arguments)
         return result.get_value(0, 0) if result else None
 
-    def write(self, function: str, *arguments: Any) -> tuple[bytes | None, bool]:
+    def write(
+        self, function: str, *arguments: Any, resent: bool = False
+    ) -> tuple[bytes | None, bool]:
         """The function's answer, and whether the server may have got the call more than once."""
-        result, resent = self._call(function, arguments, True, self.settings.retry_seconds)
+        result, resent = self._call(function, arguments, True, self.settings.retry_seconds, resent)
         assert result
         return result.get_value(0, 0), resent
+
+    def write_together(
+        self, function: str, calls: Sequence[Sequence[Any]]
+    ) -> tuple[list[bytes | None], bool]:
+        """Try once. Returns each answer, or else none and whether they may have landed anyway.
+
+        The calls run in the order of their first arguments, so that their locks cannot deadlock.
+        """
+        order = sorted(range(len(calls)), key=lambda index: calls[index][0])
+        sql = _statement(self.settings.schema, function, len(calls[0]), len(calls))
+        try:
+            result = self._send(sql, [each for index in order for each in calls[index]], True)
+        except (psycopg.Error, PerdureError) as error:
+            return [], _is_lost(error)
+        assert result
+        return [result.get_value(0, order.index(index)) for index in range(len(calls))], False
 
     def attempt(self, function: str, *arguments: Any) -> None:
         """For calls whose loss does no harm: waits for no absent server, and never fails."""
@@ -49,10 +67,15 @@ class Database:
             self._call(function, arguments, False, 0)
 
     def _call(
-        self, function: str, arguments: Sequence[Any], creates: bool, patience: float
+        self,
+        function: str,
+        arguments: Sequence[Any],
+        creates: bool,
+        patience: float,
+        resent: bool = False,
     ) -> tuple[PGresult | None, bool]:
         sql = _statement(self.settings.schema, function, len(arguments))
-        failures, deadline, resent = 0, 0.0, False
+        failures, deadline = 0, 0.0
         while True:
             try:
                 return self._send(sql, arguments, creates), resent
@@ -147,6 +170,7 @@ def _is_lost(error: BaseException) -> bool:
 
 
 @cache
-def _statement(schema: str, function: str, count: int) -> bytes:
-    call = f'"{schema}".{function}({",".join(f"${n + 1}" for n in range(count))})'
+def _statement(schema: str, function: str, count: int, times: int = 1) -> bytes:
+    numbers = (range(n * count + 1, (n + 1) * count + 1) for n in range(times))
+    call = ",".join(f'"{schema}".{function}({",".join(f"${n}" for n in each)})' for each in numbers)
     return (f"select * from {call}" if function == "read" else f"select {call}").encode()

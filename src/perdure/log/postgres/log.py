@@ -14,6 +14,7 @@ from perdure.log.files.disk import Disk
 from perdure.log.listing import select
 from perdure.log.log import Log
 from perdure.log.postgres.address import Address
+from perdure.log.postgres.batches import Batches
 from perdure.log.postgres.database import Database
 from perdure.log.postgres.leases import Leases
 from perdure.log.postgres.stream import END, PostgresStream
@@ -26,11 +27,12 @@ class PostgresLog(Log):
     def __init__(self, url: str) -> None:
         self._database = Database(Address(url))
         self._leases = Leases(self._database)
+        self._batches = Batches(self._database)
         self.location = self._database.where
         super().__init__()
 
     def stream(self, kind: Kind[Any], id: str) -> PostgresStream:
-        return PostgresStream(self._database, self._leases, kind, id)
+        return PostgresStream(self._database, self._leases, self._batches, kind, id)
 
     def summaries(self, kind: Kind[Any], query: Query) -> list[Summary]:
         """The server narrows by metadata as far as bytes can tell, and the rest is done here."""
@@ -101,6 +103,7 @@ class PostgresLog(Log):
         super().forked()
         self._database.forked()
         self._leases.reset()
+        self._batches.reset()
 
 
 def _summaries(rows: PGresult | None) -> list[Summary]:

@@ -7,6 +7,7 @@ from time import sleep
 from typing import Any
 
 import msgspec
+from psycopg.pq.abc import PGresult
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from perdure import plain
@@ -14,6 +15,7 @@ from perdure.errors import BusyError, InvalidValueError, StorageError
 from perdure.log import lines
 from perdure.log.contract import Commit, Key, Kind, Lease, Moved, Position, Stream
 from perdure.log.listing import summary_of
+from perdure.log.postgres.batches import Batches
 from perdure.log.postgres.database import Database
 from perdure.log.postgres.leases import Leases, PostgresLease
 from perdure.log.postgres.wire import bigint_array, bytea_array, column, new_token, ref_for, utf8
@@ -35,11 +37,15 @@ class Page(msgspec.Struct):
 
 
 class PostgresStream(Stream):
-    def __init__(self, database: Database, leases: Leases, kind: Kind[Any], id: str) -> None:
-        self._database, self._leases, self.kind, self.id = database, leases, kind, id
+    def __init__(
+        self, database: Database, leases: Leases, batches: Batches, kind: Kind[Any], id: str
+    ) -> None:
+        self._database, self._leases, self._batches = database, leases, batches
+        self.kind, self.id = kind, id
         self.where = f"{kind.name}/{id!r} in {database.where}"
         self.ref = ref_for(kind.name, id)
         self._turns: dict[int, int | None] = {}  # by thread; None once an append has ended it
+        self._opened: dict[int, tuple[Page | None]] = {}  # by thread; see `load_checkpoint`
 
     # Reading
 
@@ -47,7 +53,8 @@ class PostgresStream(Stream):
         self, after: Position | None, take: Callable[[list[bytes]], None]
     ) -> Position | None:
         seq = after.seq + 1 if after else 0
-        page = self._read(after, seq, END, PART_BYTES)
+        opened = self._opened.pop(get_ident(), None)
+        page = opened[0] if opened and not after else self._read(after, seq, END, PART_BYTES)
         if page is None:
             return None
         end = page.end
@@ -87,17 +94,10 @@ class PostgresStream(Stream):
 
     def _read(self, at: Position | None, first: int, last: int, size: int) -> Page | None:
         place = (at.generation, at.seq, at.checksum) if at else (None, None, None)
-        rows = self._database.read("read", self.ref, *place, first, last, size)
-        if rows is None or not rows.ntuples:
-            if at:
-                raise self._replaced()
-            return None
-        head, *found = column(rows, 1)
-        generation, seq, checksum = head.decode().split()
-        number, reached = rows.get_value(0, 0), rows.get_value(len(found), 0)
-        assert number and reached
-        end = Position(generation, int(seq), checksum)
-        return Page(number, end, found, int.from_bytes(reached))
+        page = _page_in(self._database.read("read", self.ref, *place, first, last, size, False))
+        if at and page is None:
+            raise self._replaced()
+        return page
 
     def _read_at(self, at: Position, first: int, last: int, size: int) -> Page:
         page = self._read(at, first, last, size)
@@ -127,7 +127,7 @@ class PostgresStream(Stream):
 
     def append(self, at: Position, commit: Commit, lease: Lease | None) -> Position:
         packed, thread = list(commit.lines), get_ident()
-        if sum(map(len, packed)) > MAX_COMMIT_BYTES:
+        if (size := sum(map(len, packed))) > MAX_COMMIT_BYTES:
             raise InvalidValueError(
                 "One commit to PostgreSQL cannot be over 900 MiB. Write it in several.",
                 code="too_large",
@@ -139,7 +139,7 @@ class PostgresStream(Stream):
             *_rows(new_token(), packed, commit.keys),
             *_ending(checksum, commit),
         )
-        answer, resent = self._database.write("append", *call)
+        answer, resent = self._batches.append(call, alone=size > PART_BYTES)
         if answer == b"wait":
             for _ in _pauses():
                 answer, again = self._database.write("append", *call)
@@ -258,8 +258,11 @@ class PostgresStream(Stream):
     # The cache
 
     def load_checkpoint(self) -> tuple[Position, bytes] | None:
-        saved = self._database.value("load_checkpoint", self.ref)
-        if saved and xxh3_64_digest(saved[8:]) == saved[:8]:
+        """If there is none, the same call brings what the `catch_up` that follows begins with."""
+        rows = self._database.read("read", self.ref, None, None, None, 0, END, PART_BYTES, True)
+        if not (rows and rows.ntuples) or rows.get_value(0, 0):
+            self._opened[get_ident()] = (_page_in(rows),)
+        elif (saved := rows.get_value(0, 1)) and xxh3_64_digest(saved[8:]) == saved[:8]:
             with suppress(msgspec.DecodeError):
                 return _decode_checkpoint(saved[8:])
         return None
@@ -271,13 +274,24 @@ class PostgresStream(Stream):
             self._database.attempt("save_checkpoint", self.ref, at.generation, saved)
 
 
+def _page_in(rows: PGresult | None) -> Page | None:
+    if rows is None or not rows.ntuples:
+        return None
+    head, *found = column(rows, 1)
+    generation, seq, checksum = head.decode().split()
+    number, reached = rows.get_value(0, 0), rows.get_value(len(found), 0)
+    assert number and reached
+    return Page(number, Position(generation, int(seq), checksum), found, int.from_bytes(reached))
+
+
 def _hashed(key: str) -> int:
     return xxh3_64_intdigest(utf8(key)) >> 1
 
 
 def _rows(token: int, packed: Sequence[bytes], keys: Sequence[Key]) -> tuple[Any, ...]:
-    hashed = {(_hashed(key), seq) for key, seq in keys}
-    hashes, seqs = zip(*hashed, strict=True) if hashed else ((), ())
+    if not keys:
+        return token, bytea_array(packed), None, None
+    hashes, seqs = zip(*{(_hashed(key), seq) for key, seq in keys}, strict=True)
     return token, bytea_array(packed), bigint_array(hashes), bigint_array(seqs)
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from hashlib import blake2b
 from os import urandom
 from struct import Struct
+from threading import get_ident, main_thread
 from typing import Any
 
 from psycopg import Connection, errors, generators
@@ -31,6 +32,11 @@ def new_token() -> int:
     return int.from_bytes(urandom(8)) >> 1
 
 
+def is_interruptible() -> bool:
+    """Whether Ctrl-C can reach this thread."""
+    return get_ident() == main_thread().ident
+
+
 def bytea_array(items: Sequence[bytes]) -> bytes:
     parts = [_array_header(1, 0, _BYTEA, len(items), 1)]
     for item in items:
@@ -43,13 +49,7 @@ def bigint_array(items: Sequence[int]) -> bytes:
     return header + b"".join([_sized_bigint(8, item) for item in items])
 
 
-_ENCODERS: dict[type, Callable[[Any], bytes | None]] = {
-    bytes: bytes,
-    str: utf8,
-    int: _bigint,
-    bool: bool.to_bytes,
-    type(None): lambda _: None,
-}
+_ENCODERS: dict[type, Callable[[Any], bytes]] = {str: utf8, int: _bigint, bool: bool.to_bytes}
 
 
 class Wire(Connection[Any]):
@@ -71,12 +71,18 @@ class Wire(Connection[Any]):
         return self._result()
 
     def call(self, sql: bytes, arguments: Sequence[Any]) -> PGresult:
-        values = [_ENCODERS[type(argument)](argument) for argument in arguments]
-        if self.is_direct:
-            name = self._names.get(sql) or self._prepare(sql)
-            self.pgconn.send_query_prepared(name, values, [1] * len(values), 1)
-        else:  # a transaction pooler would lose a prepared statement
-            self.pgconn.send_query_params(sql, values, None, [1] * len(values), 1)
+        values: list[Any] = [
+            each if each is None or type(each) is bytes else _ENCODERS[type(each)](each)
+            for each in arguments
+        ]
+        pgconn, binary = self.pgconn, [1] * len(values)
+        if not self.is_direct:  # a transaction pooler would lose a prepared statement
+            pgconn.send_query_params(sql, values, None, binary, 1)
+            return self._result()
+        name = self._names.get(sql) or self._prepare(sql)
+        if not is_interruptible():  # libpq's own wait gives up the interpreter's lock only once
+            return _checked(pgconn.exec_prepared(name, values, binary, 1))
+        pgconn.send_query_prepared(name, values, binary, 1)
         return self._result()
 
     def _prepare(self, sql: bytes) -> bytes:
@@ -89,9 +95,14 @@ class Wire(Connection[Any]):
     def _result(self) -> PGresult:
         results: list[PGresult] = self.wait(generators.execute(self.pgconn))
         for result in results:  # an error in the commit comes after the rows
-            if result.status == _FAILED:
-                raise errors.error_from_result(result)
+            _checked(result)
         return results[-1]
+
+
+def _checked(result: PGresult) -> PGresult:
+    if result.status == _FAILED:
+        raise errors.error_from_result(result)
+    return result
 
 
 def column(result: PGresult, index: int = 0, first: int = 0) -> list[Any]:

@@ -17,17 +17,22 @@ begin
         if not found then
             ignored := perdure.without_flush();
             -- One at a time, or a number drawn earlier could be granted later.
-            perform pg_advisory_xact_lock(hashtextextended(_ref::text, 0));
+            ignored := perdure.exclusively(_ref);
             insert into perdure.leases values (
                 _ref, nextval('perdure.fences'), _token, _holder, _ms * interval '1 ms',
                 clock_timestamp()
             ) on conflict (ref) do nothing returning * into lease;
         elsif lease.token = _dead or perdure.expiry(lease) < clock_timestamp() then
             ignored := perdure.durably();
-            update perdure.leases set fence = nextval('perdure.fences'), token = _token,
-                holder = _holder, length = _ms * interval '1 ms', renewed = clock_timestamp()
-            where ref = _ref and token = lease.token and renewed = lease.renewed
-            returning * into lease;
+            -- Unlike an update, a delete waits for the holder's writes in progress.
+            with ended as (
+                delete from perdure.leases
+                where ref = _ref and token = lease.token and renewed = lease.renewed returning ref
+            )
+            insert into perdure.leases select
+                _ref, nextval('perdure.fences'), _token, _holder, _ms * interval '1 ms',
+                clock_timestamp()
+            from ended returning * into lease;
         end if;
         exit when found;
     end loop;

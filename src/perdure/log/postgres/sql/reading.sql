@@ -1,9 +1,11 @@
 -- The first row is the stream's number and "generation seq checksum". Then come about `_size`
 -- bytes of lines from `_first` towards `_last`. There is no row at all if there is no such
--- stream, or if a position is given that is not in it.
+-- stream, or if a position is given that is not in it. With `_or_checkpoint`, a stream that has a
+-- checkpoint gives only that, in a row with no number.
 create function perdure.read(
     _ref bytea, _generation text, _seq bigint, _checksum text,
-    _first bigint, _last bigint, _size bigint, out n bigint, out data bytea
+    _first bigint, _last bigint, _size bigint, _or_checkpoint boolean,
+    out n bigint, out data bytea
 ) returns setof record language plpgsql stable
 set enable_seqscan = off set enable_sort = off set plan_cache_mode = force_generic_plan as $$
 declare
@@ -14,7 +16,10 @@ begin
         or head.seq = _seq and head.checksum <> _checksum then
         return;
     end if;
-    if head.seq > _seq then
+    if _or_checkpoint then
+        select checkpoint into data from perdure.checkpoints where number = head.number;
+        if found then return next; return; end if;
+    elsif head.seq > _seq then
         perform from perdure.lines where number = head.number and seq = _seq
             and substr(line, length(line) - 18, 16) = _checksum::bytea;
         if not found then return; end if;

@@ -1,5 +1,5 @@
--- Every operation is one call of one function, and so one transaction that never waits for the
--- client: a frozen client holds no row lock, and a pooler may pick any connection. Every call
+-- Every operation is one call of one function, in one statement, whose transaction never waits for
+-- the client: a frozen client holds no row lock, and a pooler may pick any connection. Every call
 -- can be sent twice with the effect of once.
 --
 -- The server keeps each function's plans. The `set` clauses pin them to the indexes, because a
@@ -69,7 +69,11 @@ create table perdure.leases (
     renewed timestamptz not null
 ) with (fillfactor = 50);
 
--- Small helpers, which the server inlines.
+-- Small helpers, which the server inlines. Assigning their result is cheaper than `perform`.
+
+create function perdure.exclusively(_ref bytea) returns text language sql as $$
+    select pg_advisory_xact_lock(hashtextextended(_ref::text, 0))::text
+$$;
 
 -- Stricter settings, which wait for standbys, are left as they are.
 create function perdure.durably() returns text language sql as $$

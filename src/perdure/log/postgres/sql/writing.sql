@@ -1,10 +1,13 @@
 -- A write answers 'done', or why not: 'moved', 'replaced', 'wait' or 'fenced'.
 
--- The lock keeps a takeover waiting until the caller's write is committed.
+-- The lock keeps a takeover waiting until the caller's write is committed. It lets a renewal pass,
+-- which could otherwise deadlock with a batch of appends.
 create function perdure.is_fenced(_lease bytea, _fence bigint, _token bigint)
 returns boolean language plpgsql as $$
 begin
-    perform from perdure.leases where ref = _lease and fence = _fence and token = _token for share;
+    if _lease is null then return false; end if;
+    perform from perdure.leases
+    where ref = _lease and fence = _fence and token = _token for key share;
     return not found;
 end $$;
 
@@ -21,7 +24,7 @@ create function perdure.put(
 begin
     insert into perdure.lines
     select _number, _first + generate_series(0, cardinality(_lines) - 1), _commit, unnest(_lines);
-    if _hashes <> '{}' then
+    if _hashes is not null then
         insert into perdure.keys select _number, unnest(_hashes), unnest(_seqs);
     end if;
     return perdure.durably() is null;
@@ -35,6 +38,7 @@ begin
     delete from perdure.checkpoints where number = _number;
 end $$;
 
+-- It does the work of `is_fenced` and `put` in one statement, since starting one costs the most.
 create function perdure.append(
     _ref bytea, _generation text, _seq bigint, _checksum text, _turn bigint,
     _lease bytea, _fence bigint, _token bigint,
@@ -43,23 +47,34 @@ create function perdure.append(
 ) returns text language plpgsql
 set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare
-    fenced boolean := _lease is not null and perdure.is_fenced(_lease, _fence, _token);
-    _number bigint;
+    ignored text := perdure.durably();
     head record;
 begin
-    update perdure.streams set seq = _seq + cardinality(_lines), checksum = _new_checksum,
-        status = _status, updated = _updated, due = _due, summary = _summary, turn = null
-    where ref = _ref and generation = _generation and seq = _seq and checksum = _checksum
-        and not fenced and (turn is null or turn = _turn or turn_ends < clock_timestamp())
-    returning number into _number;
+    with moved as (
+        update perdure.streams set seq = _seq + cardinality(_lines), checksum = _new_checksum,
+            status = _status, updated = _updated, due = _due, summary = _summary, turn = null
+        where ref = _ref and generation = _generation and seq = _seq and checksum = _checksum
+            and (turn is null or turn = _turn or turn_ends < clock_timestamp())
+            and (_lease is null or exists(
+                select from perdure.leases
+                where ref = _lease and fence = _fence and token = _token for key share
+            ))
+        returning number
+    )
+    insert into perdure.lines
+    select number, _seq + generate_series(1, cardinality(_lines)), _commit, unnest(_lines)
+    from moved;
     if found then
-        found := perdure.put(_number, _seq + 1, _commit, _lines, _hashes, _seqs);
+        if _hashes is not null then
+            insert into perdure.keys
+            select number, unnest(_hashes), unnest(_seqs) from perdure.streams where ref = _ref;
+        end if;
         return 'done';
     end if;
     select number, generation, seq, checksum into head from perdure.streams where ref = _ref;
     return case
         when perdure.has_landed(head.number, _seq + 1, _commit) then 'done'
-        when fenced then 'fenced'
+        when perdure.is_fenced(_lease, _fence, _token) then 'fenced'
         when head.generation is distinct from _generation then 'replaced'
         when head.seq = _seq and head.checksum = _checksum then 'wait'
         else 'moved' end;
@@ -122,10 +137,11 @@ create function perdure.publish(
 ) returns text language plpgsql
 set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare
-    fenced boolean := _lease is not null and perdure.is_fenced(_lease, _fence, _token);
+    fenced boolean := perdure.is_fenced(_lease, _fence, _token);
     old record;
+    ignored text;
 begin
-    perform pg_advisory_xact_lock(hashtextextended(_ref::text, 0));  -- there may be no row to lock
+    ignored := perdure.exclusively(_ref);  -- there may be no row to lock
     select number, seq into old from perdure.streams where ref = _ref for update;
     if found and perdure.has_landed(old.number, 0, _commit) then return 'done'; end if;
     if fenced then return 'fenced'; end if;
@@ -135,7 +151,7 @@ begin
         if not found then return 'moved'; end if;
     end if;
     _number := coalesce(_number, nextval('perdure.numbers'));
-    perform perdure.retire(_ref, _keep);
+    ignored := perdure.retire(_ref, _keep);
     -- Under a stricter isolation level, the clause turns a lost race into an error to retry.
     insert into perdure.streams values (
         _ref, _kind, _id, _number, _generation, _first + cardinality(_lines) - 1, _checksum,
@@ -150,7 +166,7 @@ returns text language plpgsql set enable_seqscan = off as $$
 declare
     stamp text;
 begin
-    perform pg_advisory_xact_lock(hashtextextended(_ref::text, 0));
+    perform perdure.exclusively(_ref);
     select number || ':' || seq into stamp from perdure.streams where ref = _ref for update;
     if not found then return 'replaced'; end if;
     if stamp <> _stamp then return 'moved'; end if;
@@ -175,15 +191,6 @@ set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 begin
     perform perdure.without_flush();
     update perdure.streams set turn = null where ref = _ref and turn = _turn;
-end $$;
-
-create function perdure.load_checkpoint(_ref bytea) returns bytea language plpgsql stable
-set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
-begin
-    return (
-        select checkpoint from perdure.checkpoints
-        where number = (select number from perdure.streams where ref = _ref)
-    );
 end $$;
 
 -- The lock keeps a checkpoint from outliving a stream that is being erased.
