@@ -1,5 +1,6 @@
 """What a state costs on disk, and what it does when the bytes there are not as it left them."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -148,7 +149,7 @@ def test_after_a_lost_change_the_rest_is_saved_and_the_loss_is_told(store):
         assert state.execute("a", "a", enter) == "a"
         state.prune(keep=2)
     assert [summary.status for summary in store.states()] == ["repaired"]
-    assert (state.accept_losses(), state.accept_losses()) == (1, 0)
+    assert (asyncio.run(state.aaccept_losses()), state.accept_losses()) == (1, 0)
     assert state.execute("d", "d", enter) == "d" and state.read().version == 4
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import io
 import json
 import os
@@ -20,6 +21,7 @@ def test_import_then_export_gives_an_equal_document(store, reopen, tmp_path):
     store.import_state("s", source, **LAYOUT)
     reopen("s").export_to(target)
     assert json.loads(target.read_text("utf-8")) == reopen("s").read() == DOCUMENT
+    assert asyncio.run(reopen("s").aexport()) == DOCUMENT
     assert source.read_bytes() == saved and target.stat().st_mode & 0o777 == 0o600
     with pytest.raises(ConflictError, match="already"):
         store.import_state("s", {"other": 1})

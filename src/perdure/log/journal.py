@@ -133,8 +133,7 @@ class Journal(Generic[F]):
             self._confirm(view)
             return result
         if at:
-            first, last, header = at.seq + 1, draft.seq, view.header
-            packed = [lines.pack(r, r["seq"], first, r["seq"] == last) for r in draft.records]
+            header, packed = view.header, lines.pack_commit(draft.records, at.seq + 1)
             at = self.stream.append(at, Commit(header, packed, draft.keys, draft.fold), lease)
         else:
             header = self._header(header or {})

@@ -47,6 +47,13 @@ def pack(record: JsonObject, seq: int, commit: int, is_last: bool) -> bytes:
     return b'%b%b"}\n' % (covered, xxh3_64_hexdigest(covered).encode())
 
 
+def pack_commit(records: list[JsonObject], first: int) -> list[bytes]:
+    packed, last = [], first + len(records) - 1
+    for seq, record in enumerate(records, first):
+        packed.append(pack(record, seq, first, seq == last))
+    return packed
+
+
 def pack_stream(header: JsonObject, records: Iterable[JsonObject]) -> Iterator[bytes]:
     """A header and the records that follow it as one creating commit, without holding them."""
     seq, held = 0, header

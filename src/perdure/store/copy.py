@@ -114,8 +114,7 @@ def _noting_tear(view: View[Any]) -> tuple[Any, list[bytes]]:
     # Dated by the stream and not by the clock, so that a second run finds the same bytes.
     for note in view.fold.after_tear(view.fold.summary(view.header).updated):
         draft.add(note)
-    first, last = view.seq + 1, draft.seq
-    return draft.fold, [lines.pack(r, r["seq"], first, r["seq"] == last) for r in draft.records]
+    return draft.fold, lines.pack_commit(draft.records, view.seq + 1)
 
 
 def _lines(view: View[Any]) -> Iterator[bytes]:
