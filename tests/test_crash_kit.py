@@ -58,6 +58,13 @@ def test_a_recover_function_that_lies_is_found():
     assert "inside pay()" in problems[0].kills[0]
 
 
+def test_a_repeated_call_is_known_by_its_arguments():
+    pay = perdure.tool(name="pay", recover=lambda key: None)(lambda order: "paid")
+    agent = perdure.Agent(script(call("pay", order=7), say("done")), tools=[pay])
+    problems = crash_everywhere(lambda store: agent.run(store.session("s"), "go", id="m")).problems
+    assert {problem.detail for problem in problems} == {"pay(order=7) took effect 2 times"}
+
+
 def test_a_script_that_gives_no_id_is_found():
     def flow():
         send("a")

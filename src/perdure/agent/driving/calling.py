@@ -1,5 +1,6 @@
 """The driver's work on tool calls: starting them, and taking in what they return."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -58,7 +59,7 @@ class Calling:
         if run.how == "recover":
             return Job(partial(recovered, tool.policy, current), nested=True, inline=is_alone)
         verdict = scene.known.verdicts.get((call.index, call.decision is not None))
-        bound = (verdict and verdict.bound) or partial(_call, tool, started["effectiveArgs"])
+        bound = (verdict and verdict.bound) or _bound(tool, started["effectiveArgs"])
         bound = witnessed(bound, tool.policy, current)
         return effect(bound, current, awaits=tool.awaits, inline=is_alone)
 
@@ -132,8 +133,11 @@ class Calling:
             self._spans.pop(index).end(fields, error)
 
 
-def _call(tool: Tool[..., Any], arguments: JsonObject) -> Any:
-    return tool.signature.bind(arguments)()
+def _bound(tool: Tool[..., Any], arguments: JsonObject) -> Callable[[], Any]:
+    try:
+        return tool.signature.bind(arguments)
+    except Exception:  # the tool has changed: raised in the job, this becomes the call's result
+        return lambda: tool.signature.bind(arguments)()
 
 
 def _outcome(job: Job, was_interrupted: bool) -> tuple[JsonObject, bool]:
