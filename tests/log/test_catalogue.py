@@ -247,3 +247,20 @@ def test_a_file_put_there_by_hand_is_found_in_time(log, monkeypatch):
     shutil.copy(file_of(log), file_of(log, "c"))
     monkeypatch.setattr(agenda, "monotonic", lambda: 1e12)
     assert due(log) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("since", ["nothing", "restart", "lost token", "a long time"])
+def test_a_large_stores_listing_serves_processes_that_start_later(log, monkeypatch, since):
+    monkeypatch.setattr(agenda, "LARGE_STREAMS", 1)
+    add(log, "a", due=1)
+    assert due(log) == ["a"]
+    shutil.copy(file_of(log), file_of(log, "b"))  # which only a full listing finds
+    if since == "restart":
+        monkeypatch.setattr(agenda, "_booted", lambda: 0)
+    elif since == "lost token":
+        os.remove(log.path("cache", "due", "notes", agenda.TOKEN))
+    elif since == "a long time":
+        booted = agenda._booted()
+        monkeypatch.setattr(agenda, "_booted", lambda: booted)
+        monkeypatch.setattr(agenda, "monotonic", lambda: 1e12)
+    assert due(reopened(log)) == (["a"] if since == "nothing" else ["a", "b"])

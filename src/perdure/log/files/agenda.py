@@ -3,16 +3,18 @@
 An empty file marks each stream that has a due time. It is made before the commit that sets one and
 removed after the commit that clears it, so a kill can only leave a mark too many. Marks are not
 synced and can be deleted, so a full listing restores them: once in each process, whenever the
-token beside them changes, and now and then for files that people put there.
+token beside them changes, and now and then for files that people put there. In a large store a
+listing also serves processes that start later, until it is due again or the machine restarts.
 """
 
 import errno
 import os
 from contextlib import suppress
 from operator import attrgetter
-from time import monotonic
+from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
+from perdure import plain
 from perdure.errors import PerdureError
 from perdure.log.contract import Kind, Summary
 from perdure.log.files.catalogue import Catalogue
@@ -21,8 +23,9 @@ from perdure.log.files.shard import Row
 if TYPE_CHECKING:
     from perdure.log.files.log import FileLog
 
-TOKEN = ".token"
+TOKEN, SWEPT = ".token", ".swept"
 PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE)
+LARGE_STREAMS = 5000
 SWEEP_SECONDS = 60
 SWEEP_SHARE = 0.002  # of the time, at most, goes to repeating the full listing
 
@@ -36,6 +39,8 @@ class Agenda:
         self._next_sweep = 0.0
 
     def due(self, now: int) -> list[Summary]:
+        if self._token is None:
+            self._adopt_sweep()
         rows = self._marked()
         if rows is None:
             rows = self._sweep()
@@ -62,7 +67,7 @@ class Agenda:
     def _marked(self) -> list[Row] | None:
         """The rows of the marked streams, or None if the marks may be incomplete."""
         try:
-            names = set(os.listdir(self._folder)) - {TOKEN}
+            names = set(os.listdir(self._folder)) - {TOKEN, SWEPT}
             is_complete = self._read_token() == self._token and os.access(self._folder, os.W_OK)
         except OSError:
             return None
@@ -91,13 +96,33 @@ class Agenda:
             if self.mark(TOKEN) and not self._read_token():
                 self._log.disk.write_file(self._folder + TOKEN, [os.urandom(8)], sync=False)
             token = self._read_token() or None
-        rows = [row for row in self._catalogue.rows() if row.summary.due is not None]
+        listed = self._catalogue.rows()
+        rows = [row for row in listed if row.summary.due is not None]
         with suppress(OSError):
             if all(self.mark(row.name) for row in rows):
                 self._token = token
         self._next_sweep = monotonic() + max(SWEEP_SECONDS, (monotonic() - began) / SWEEP_SHARE)
+        if self._token and len(listed) >= LARGE_STREAMS:
+            self._share_sweep(self._token)
         return rows
+
+    def _share_sweep(self, token: bytes) -> None:
+        with suppress(OSError):
+            note = [token.hex(), os.stat(self._folder).st_ino, _booted(), self._next_sweep]
+            self._log.disk.write_file(self._folder + SWEPT, [plain.encode(note)], sync=False)
+
+    def _adopt_sweep(self) -> None:
+        """A restart may have lost marks, and a copy of the folder may lack some."""
+        with suppress(OSError, ValueError, TypeError), open(self._folder + SWEPT, "rb") as file:
+            token, inode, booted, next_sweep = plain.decode(file.read())
+            if inode == os.stat(self._folder).st_ino and abs(booted - _booted()) < 1:
+                self._token, self._next_sweep = bytes.fromhex(token), float(next_sweep)
 
     def _read_token(self) -> bytes:
         with open(self._folder + TOKEN, "rb", buffering=0) as file:
             return file.read(64)
+
+
+def _booted() -> float:
+    """When the monotonic clock began, which all processes share until the machine restarts."""
+    return time() - monotonic()
