@@ -23,18 +23,20 @@ def block(work: Work[T], stop: Bell | None = None) -> T:
     """Run `work` on this thread. Ctrl-C is thrown into it, so that it can let go of leases."""
     wakes: SimpleQueue[None] | None = None
     error: BaseException | None = None
-    while True:
-        try:
+    try:
+        while True:
             waited = next(work) if error is None else work.throw(error)
-        except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
-        try:
-            wakes, error = wakes or SimpleQueue(), None
-            _block_on(waited, wakes, stop)
-        except BaseException as interruption:
-            error, stop = interruption, None
-            for job in waited.jobs:
-                job.cancel()
+            try:
+                wakes, error = wakes or SimpleQueue(), None
+                _block_on(waited, wakes, stop)
+            except BaseException as interruption:
+                error, stop = interruption, None
+                for job in waited.jobs:
+                    job.cancel()
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    finally:
+        work.close()  # Ctrl-C may have struck between two waits
 
 
 def _block_on(waited: Wait, wakes: SimpleQueue[None], stop: Bell | None) -> None:

@@ -36,15 +36,19 @@ class Lanes:
         self, agent: "Agent", session: Session, open: Callable[..., Opening], options: DriveOptions
     ) -> Work[Result]:
         agent.check(options.get("limits"))
-        while True:
-            if lease := session.journal.stream.lease(lease_name(session.lane_name)):
-                with lease:
-                    open = partial(open, may_drive=True)
-                    return (yield from self._drive(agent, session, lease, open, options))
-            answer = session.commit(partial(open, may_drive=False))
-            if answer != "again":
-                return _result(agent, session, answer)
-            yield from pause(0.005)  # the holder is just starting or ending its run
+        lease = None
+        try:
+            while not (lease := session.journal.stream.lease(lease_name(session.lane_name))):
+                answer = session.commit(partial(open, may_drive=False))
+                if answer != "again":
+                    return _result(agent, session, answer)
+                yield from pause(0.005)  # the holder is just starting or ending its run
+            with lease:
+                open = partial(open, may_drive=True)
+                return (yield from self._drive(agent, session, lease, open, options))
+        finally:
+            if lease:  # Ctrl-C may have landed on the way into the block, or out of it
+                lease.release()
 
     def submit(self, agent: "Agent", session: Session, prompt: Prompt) -> Work[Result]:
         while (answer := session.commit(prompt.submit)) == "again":
