@@ -3,7 +3,7 @@
 from perdure.errors import MissingExtraError
 
 try:
-    import psycopg  # noqa: F401
+    import psycopg_pool  # noqa: F401
 except ImportError as error:
     raise MissingExtraError.naming("postgres", "A store in PostgreSQL") from error
 

@@ -1,63 +1,52 @@
-"""A store's connections, each opened when a call finds all the others busy.
+"""One connection that is used whenever it is free, and a pool for the calls that find it busy.
 
-psycopg's pool would cost a fifth of an append, and would connect in the background, where nobody
+A pool alone would cost a fifth of an append, and would connect in the background, where nobody
 learns why it cannot.
 """
 
 import threading
 import weakref
-from collections import deque
-from queue import SimpleQueue
 from typing import Any
 
-from psycopg import OperationalError
+from psycopg_pool import ConnectionPool
 
 from perdure.log.postgres.wire import Wire
 
 
 class Connections:
     def __init__(self, options: dict[str, Any], size: int) -> None:
-        self._options, self._room = options, size - 1
-        self._free = [Wire.connect(**options)]
-        # Served in order, or busy threads could starve the one that renews leases.
-        self._waiting: deque[SimpleQueue[Wire | None]] = deque()
+        self._first = Wire.connect(**options)
+        self._free = [self._first]
+        self._pool = ConnectionPool(
+            connection_class=Wire,
+            kwargs=options,
+            min_size=0,
+            max_size=size - 1,
+            num_workers=1,
+            open=False,
+        )
         self._mutex = threading.Lock()
-        self._is_open = True
-        self._closer = weakref.finalize(self, _close, self._free, self._waiting, self._mutex)
+        self._closer = weakref.finalize(self, _close, self._pool, self._free, self._mutex)
         self.is_installed = False  # asked anew after a break: it may have been restored meanwhile
 
-    def take(self, *, may_open: bool = True) -> Wire:
+    def take(self) -> Wire:
         with self._mutex:
             if self._free:
-                return self._free.pop()  # the last one used has the warmest server process
-            if not self._is_open:
-                raise OperationalError("the connection was closed")
-            if opens := may_open and self._room > 0:
-                self._room -= 1
-            else:
-                self._waiting.append(handed := SimpleQueue[Wire | None]())
-        return self._open() if opens else handed.get() or self.take()
-
-    def _open(self) -> Wire:
-        try:
-            return Wire.connect(**self._options)
-        except OperationalError:  # the server may be full, and those that are open can serve
-            with self._mutex:
-                self._room += 1
-        return self.take(may_open=False)
+                return self._free.pop()
+            if self._pool.closed and self._closer.alive:
+                self._pool.open()
+        return self._pool.getconn()
 
     def give(self, wire: Wire) -> None:
+        if wire is not self._first:
+            return self._pool.putconn(wire)
         with self._mutex:
-            if self._waiting:
-                self._waiting.popleft().put(wire)
-            elif self._is_open:
-                self._free.append(wire)
-            else:
-                wire.close()
+            if self._closer.alive:
+                return self._free.append(wire)
+        return wire.close()
 
     def close(self) -> None:
         """Those in use are closed when they are given back."""
-        self._is_open = False
         self._closer()
 
     def abandon(self) -> None:
@@ -69,11 +58,8 @@ class Connections:
 _inherited: list[Connections] = []
 
 
-def _close(
-    free: list[Wire], waiting: deque[SimpleQueue[Wire | None]], mutex: threading.Lock
-) -> None:
+def _close(pool: ConnectionPool[Wire], free: list[Wire], mutex: threading.Lock) -> None:
     with mutex:
         while free:
             free.pop().close()
-        while waiting:
-            waiting.popleft().put(None)
+    pool.close()
