@@ -6,11 +6,14 @@ learns why it cannot.
 
 import threading
 import weakref
+from contextlib import suppress
 from typing import Any
 
-from psycopg_pool import ConnectionPool
+from psycopg_pool import ConnectionPool, PoolTimeout
 
 from perdure.log.postgres.wire import Wire
+
+PATIENCE_SECONDS = 0.25  # for the pool, which a full server may leave empty
 
 
 class Connections:
@@ -30,12 +33,14 @@ class Connections:
         self.is_installed = False  # asked anew after a break: it may have been restored meanwhile
 
     def take(self) -> Wire:
-        with self._mutex:
-            if self._free:
-                return self._free.pop()
-            if self._pool.closed and self._closer.alive:
-                self._pool.open()
-        return self._pool.getconn()
+        while True:
+            with self._mutex:
+                if self._free:
+                    return self._free.pop()
+                if self._pool.closed and self._closer.alive:
+                    self._pool.open()
+            with suppress(PoolTimeout):
+                return self._pool.getconn(PATIENCE_SECONDS)
 
     def give(self, wire: Wire) -> None:
         if wire is not self._first:
