@@ -15,11 +15,13 @@ import sys, perdure
 from perdure.testing import call, say
 
 url, ledger, pauses_in = sys.argv[1:]
+session = perdure.open(url).session("ticket")
 
 def pause(place):
     if place == pauses_in:
         print("paused")
-        input()
+        if input() == "catch up":  # as the thread that watches for aborts may do first
+            session.messages()
 
 @perdure.tool(replay="safe")
 def look_up(order: str) -> str:
@@ -41,14 +43,15 @@ def model(request):
 
 agent = perdure.Agent(model, tools=[look_up, refund])
 try:
-    print(agent.run(perdure.open(url).session("ticket"), "Refund order 7", id="first").text)
+    print(agent.run(session, "Refund order 7", id="first").text)
 except perdure.BusyError:
     print("refused")
 """
 
 
+@pytest.mark.parametrize("then", ["go on", "catch up"])
 @pytest.mark.parametrize(("server", "place"), [("postgres", "model"), ("pgbouncer", "tool")])
-def test_a_frozen_agent_is_taken_over_and_then_refused(request, tmp_path, server, place):
+def test_a_frozen_agent_is_taken_over_and_then_refused(request, tmp_path, server, place, then):
     url, ledger = request.getfixturevalue(server).new_store(lease_seconds=1), tmp_path / "ledger"
     command, pipe = [sys.executable, "-uc", SCRIPT, url, ledger], subprocess.PIPE
     with (
@@ -65,7 +68,7 @@ def test_a_frozen_agent_is_taken_over_and_then_refused(request, tmp_path, server
             stream = store.log.stream(SESSIONS, "ticket")
             finished = list(stream.raw_lines())
             first.send_signal(signal.SIGCONT)
-            assert first.communicate("\n")[0] == "refused\n"
+            assert first.communicate(then + "\n")[0] == "refused\n"
         finally:
             first.kill()
         assert list(stream.raw_lines()) == finished

@@ -202,4 +202,8 @@ class Stream(ABC):
         """Take the named lease, or return None at once if it is held, even by this thread."""
 
     @abstractmethod
+    def check_lease(self, lease: Lease) -> None:
+        """Raise BusyError if it was lost, as a write would."""
+
+    @abstractmethod
     def is_leased(self, name: str) -> bool: ...

@@ -126,8 +126,11 @@ class Journal(Generic[F]):
         notes = len(draft.records)
         try:
             result = decide(draft)
-        except PerdureError:
-            self._confirm(view)
+        except Exception as error:
+            if lease:  # a holder that was taken over cannot make sense of its successor's lines
+                self.stream.check_lease(lease)
+            if isinstance(error, PerdureError):
+                self._confirm(view)
             raise
         if len(draft.records) == notes:
             self._confirm(view)

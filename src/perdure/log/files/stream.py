@@ -167,7 +167,7 @@ class FileStream(Stream):
         if reader is None or (reader is not known and not self.lock.is_ours()):
             raise Moved(f"{self.where} has changed.")
         if lease:
-            self._check(lease)
+            self.check_lease(lease)
         packed, is_due = [*commit.lines], commit.fold.due() is not None
         data = self._writer.make_way(reader, at, size) + b"".join(packed)
         if is_due and self._marked is not at:
@@ -197,7 +197,7 @@ class FileStream(Stream):
             self._drop()  # so that `turn` makes the folders: an open file may have lost its own
         with self.turn(), self._reporting("create"):
             if lease:
-                self._check(lease)
+                self.check_lease(lease)
             if os.path.lexists(self.where):
                 raise Moved(f"{self.where} already exists.")
             return self._publish(commit, is_new=True)
@@ -243,7 +243,7 @@ class FileStream(Stream):
 
     # Locks
 
-    def _check(self, lease: Lease) -> None:
+    def check_lease(self, lease: Lease) -> None:
         if isinstance(lease, FileLease) and not lease.is_held():
             raise BusyError(f"This process no longer holds its lease on {self.where}.")
 

@@ -219,6 +219,10 @@ class PostgresStream(Stream):
 
     # Locks
 
+    def check_lease(self, lease: Lease) -> None:
+        if self._database.value("is_fenced", *self._fencing(lease)) != b"\0":
+            raise self._fenced()
+
     def _fencing(self, lease: Lease | None) -> tuple[bytes | None, int | None, int | None]:
         if lease is None:
             return None, None, None
