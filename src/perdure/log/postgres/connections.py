@@ -28,7 +28,7 @@ class Connections:
             num_workers=1,
             open=False,
         )
-        self._mutex = threading.Lock()
+        self._mutex, self._is_open = threading.Lock(), True
         self._closer = weakref.finalize(self, _close, self._pool, self._free, self._mutex)
         self.is_installed = False  # asked anew after a break: it may have been restored meanwhile
 
@@ -37,7 +37,7 @@ class Connections:
             with self._mutex:
                 if self._free:
                     return self._free.pop()
-                if self._pool.closed and self._closer.alive:
+                if self._pool.closed and self._is_open:
                     self._pool.open()
             with suppress(PoolTimeout):
                 return self._pool.getconn(PATIENCE_SECONDS)
@@ -46,12 +46,13 @@ class Connections:
         if wire is not self._first:
             return self._pool.putconn(wire)
         with self._mutex:
-            if self._closer.alive:
+            if self._is_open:
                 return self._free.append(wire)
         return wire.close()
 
     def close(self) -> None:
         """Those in use are closed when they are given back."""
+        self._is_open = False
         self._closer()
 
     def abandon(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from hashlib import blake2b
+from operator import methodcaller
 from os import urandom
 from struct import Struct
 from threading import get_ident, main_thread
@@ -19,9 +20,8 @@ _BYTEA, _BIGINT = 17, 20
 _FAILED = ExecStatus.FATAL_ERROR
 
 
-def utf8(text: str) -> bytes:
-    """Any text as bytes that sort as the text does."""
-    return text.encode("utf-8", "surrogatepass")
+# Any text as bytes that sort as the text does.
+utf8: Callable[[str], bytes] = methodcaller("encode", "utf-8", "surrogatepass")
 
 
 def ref_for(*names: str) -> bytes:
@@ -49,7 +49,13 @@ def bigint_array(items: Sequence[int]) -> bytes:
     return header + b"".join([_sized_bigint(8, item) for item in items])
 
 
-_ENCODERS: dict[type, Callable[[Any], bytes]] = {str: utf8, int: _bigint, bool: bool.to_bytes}
+_ENCODERS: dict[type, Callable[[Any], bytes] | None] = {
+    str: utf8,
+    int: _bigint,
+    bool: bool.to_bytes,
+    bytes: None,
+    type(None): None,
+}
 
 
 class Wire(Connection[Any]):
@@ -72,8 +78,7 @@ class Wire(Connection[Any]):
 
     def call(self, sql: bytes, arguments: Sequence[Any]) -> PGresult:
         values: list[Any] = [
-            each if each is None or type(each) is bytes else _ENCODERS[type(each)](each)
-            for each in arguments
+            encode(each) if (encode := _ENCODERS[type(each)]) else each for each in arguments
         ]
         pgconn, binary = self.pgconn, [1] * len(values)
         if not self.is_direct:  # a transaction pooler would lose a prepared statement
