@@ -271,7 +271,7 @@ HEADLINE = {
     "replay": Group([*replay_rows()]),
     "state": Group([*small_state_rows()], runs=7),
     "large-state": Group([*large_state_rows()]),
-    "postgres": Group([*postgres_rows()]),
+    "postgres": Group([*postgres_rows()], runs=7),
     "import": Group([*import_rows()], runs=5),
 }
 GROUPS = HEADLINE | {

@@ -88,9 +88,13 @@ def seed_langgraph(trial, n, shape="usual"):
         graph.update_state(peers.THREAD, {"messages": inputs.messages(n, shape)}, as_node="think")
 
 
-def read(trial, n, last=None, is_async=False):
+def _import_back_end(trial):
     if trial.given.url:
         import perdure.log.postgres as _  # noqa: F401
+
+
+def read(trial, n, last=None, is_async=False):
+    _import_back_end(trial)
 
     def session():
         return perdure.open(trial.given.location).session("chat")
@@ -171,5 +175,6 @@ def branch_out(trial, n):
 
 
 def tree(trial, n):
+    _import_back_end(trial)
     found = trial.once(lambda: perdure.open(trial.given.location).session("chat").tree())
     assert len(found[found[None][0].id]) == n
