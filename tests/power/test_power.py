@@ -31,11 +31,10 @@ SCENARIOS = {
 
 @pytest.mark.timeout(0 if IS_SOAK else 600)
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
-def test_nothing_acknowledged_is_lost_and_nothing_is_done_twice(scenario, capsys):
+def test_nothing_acknowledged_is_lost_and_nothing_is_done_twice(scenario):
     counts, chosen = Counter(), os.environ.get("PERDURE_SEED")
     for seed in [int(chosen)] if chosen else itertools.count():
         counts += Explorer(scenario(), seed).explore()
         if counts["crash states"] >= SCENARIOS[scenario] * (100 if IS_SOAK else 1):
             break
-    with capsys.disabled():
-        print(f"\n{scenario.__name__}:", ", ".join(f"{n:,} {what}" for what, n in counts.items()))
+    print(f"{scenario.__name__}:", ", ".join(f"{n:,} {what}" for what, n in counts.items()))
