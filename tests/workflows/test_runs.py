@@ -262,3 +262,19 @@ def test_the_cap_can_be_given_to_open(location):
         assert len(store.runs()) == 1
     with pytest.raises(perdure.InvalidValueError, match="keep_runs"):
         perdure.open(location, keep_runs=-1)
+
+
+def test_prune_says_so_when_the_disk_cannot_read_a_run(tmp_path):
+    @perdure.workflow
+    def errand():
+        return 1
+
+    with perdure.open(tmp_path) as store:
+        store.run(errand, id="done")
+        (tmp_path / "runs" / "damaged.jsonl").write_text("not a log")
+        (unreadable := tmp_path / "runs" / "unreadable.jsonl").mkdir()
+        with pytest.raises(perdure.StorageError, match=r"unreadable\.jsonl"):
+            store.prune(keep=0)
+        unreadable.rmdir()
+        assert store.prune(keep=0) == []
+        assert [run.id for run in store.runs()] == ["damaged"]

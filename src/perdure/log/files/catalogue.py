@@ -5,13 +5,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
-from perdure.errors import DamagedError, PerdureError
+from perdure.errors import DamagedError, PerdureError, StorageError
 from perdure.log.contract import Kind, Summary
 from perdure.log.files.locks import byte_for
 from perdure.log.files.names import GOING, SUFFIX, id_in
 from perdure.log.files.shard import Row, Shard, stamp_of
 from perdure.log.journal import MISSHAPEN, Journal
 from perdure.log.listing import summary_of
+from perdure.plain import JsonObject
 
 if TYPE_CHECKING:
     from perdure.log.files.log import FileLog
@@ -73,11 +74,13 @@ class Catalogue:
         except FileNotFoundError:
             return None
         except (PerdureError, OSError, *MISSHAPEN) as error:
-            details = {
+            details: JsonObject = {
                 "error": str(error) if isinstance(error, PerdureError | OSError) else repr(error)
             }
             if isinstance(error, DamagedError):
-                details |= {"code": error.code, "line": error.line}  # type: ignore[dict-item]
+                details |= {"code": error.code, "line": error.line}
+            elif isinstance(error, StorageError | OSError):  # the disk's fault, not the file's
+                details["unreadable"] = True
             changed = stamp[2] // 1_000_000
             return Row(name, stamp, Summary(id, "damaged", changed, changed, details=details))
 

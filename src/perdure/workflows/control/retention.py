@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
-from perdure.errors import DamagedError, InvalidValueError, VersionError
+from perdure.errors import DamagedError, InvalidValueError, StorageError, VersionError
 from perdure.ids import now_ms
 from perdure.log import Lease, Log, Moved, Query, Summary
 from perdure.workflows.calls.timers import seconds_in
@@ -56,6 +56,9 @@ def prune(
     for run in strays:
         if log.stream(RUNS, run.metadata["parent"]).stamp() is None:
             remove(run)
+    for run in runs:
+        if run.details.get("unreadable"):  # it may be one that had to go
+            raise StorageError(f"{run.details['error']} The other runs were dealt with. Try again.")
     return pruned
 
 
