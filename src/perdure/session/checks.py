@@ -3,7 +3,6 @@
 from collections.abc import Container
 from typing import Protocol
 
-from perdure.errors import InvalidValueError
 from perdure.log import Record
 from perdure.plain import JsonObject
 from perdure.session import keys
@@ -53,9 +52,7 @@ def _admit_entry(entry: Record, fold: SessionFold, past: Past, fresh: Container[
     if id not in fresh:
         _require_unused(id, past)
     if name is not None:
-        if (lane := fold.lanes.get(name)) is None:
-            raise _missing_lane(name)
-        if parent != lane.leaf:
+        if parent != _lane(name, fold).leaf:
             raise refuse(
                 "does_not_chain_to_lane_leaf", f"Entry {id!r} does not follow lane {name!r}"
             )
@@ -78,8 +75,7 @@ def check_handle(entry: Record) -> None:
 
 
 def _admit_record(record: Record, fold: SessionFold, past: Past, fresh: Container[str]) -> None:
-    if (lane := fold.lanes.get(record["lane"])) is None:
-        raise _missing_lane(record["lane"])
+    lane = _lane(record["lane"], fold)
     if record["id"] not in fresh:
         _require_unused(record["id"], past)
     operation = None if record.get("runId") is None else _operation(record, lane, past)
@@ -104,8 +100,11 @@ def _admit_record(record: Record, fold: SessionFold, past: Past, fresh: Containe
             record.setdefault("_landed", []).append(id)
 
 
-def _missing_lane(name: str) -> InvalidValueError:
-    return refuse("references_missing_lane", f"There is no lane {name!r}")
+def _lane(name: str, fold: SessionFold) -> Lane:
+    lane: Lane | None = fold.lanes.get(name)
+    if lane is None:
+        raise refuse("references_missing_lane", f"There is no lane {name!r}")
+    return lane
 
 
 def _require_unused(id: str, past: Past) -> None:

@@ -125,8 +125,6 @@ class SessionFold(Fold):
             if id not in landed:
                 self.promised[id] = [*self.promised.get(id, ()), record]
         match record_type:
-            case "step_attempt" | "tool_started":
-                pass
             case "usage" | "usage_record":
                 self.usage = self.usage.plus(record["usage"])
             case "operation_started":

@@ -4,7 +4,6 @@ A published operation never changes: the fold takes a `copy` first, once for eac
 """
 
 from collections.abc import Iterator
-from operator import itemgetter
 
 import msgspec
 from msgspec.structs import replace
@@ -14,8 +13,6 @@ from perdure.plain import JsonObject
 from perdure.session.messages import calls_of
 from perdure.session.shapes import CALL_NOTES, unknown_extension
 from perdure.session.totals import Usage
-
-_id_of = itemgetter("id")
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -284,11 +281,9 @@ class Operation(msgspec.Struct):
                 "message": message,
             }
         if blocks := calls_of(message):
-            indexes = [*range(len(blocks))]
-            is_unique = len({*map(_id_of, blocks)}) == len(blocks)
-            self.batch = Batch(
-                id, [*map(Call, indexes, blocks)], stop == "length", indexes, is_unique
-            )
+            calls = [Call(*pair) for pair in enumerate(blocks)]
+            is_unique = len({block["id"] for block in blocks}) == len(blocks)
+            self.batch = Batch(id, calls, stop == "length", list(range(len(calls))), is_unique)
 
     def _answer(self, entry: Record, *, may_match_by_call: bool) -> None:
         batch = self.batch
