@@ -80,8 +80,6 @@ def _finish(work: Work[Any]) -> Any:
         if isinstance(cause, StopIteration) and failures.is_recorded(cause):
             raise cause from None
         raise
-    finally:
-        work.close()  # Ctrl-C may have landed between two of its stretches, with a lease held
 
 
 def _wrapped(fn: Callable[..., Any], name: str, begin: Begin, options: Options | None) -> Any:
