@@ -47,6 +47,15 @@ create table perdure.keys (
 
 create table perdure.checkpoints (number bigint primary key, checkpoint bytea not null);
 
+-- The default compression costs several times as much as all the rest of a large append.
+do $$ begin
+    perform from pg_settings where name = 'default_toast_compression' and 'lz4' = any(enumvals);
+    if found then
+        execute 'alter table perdure.lines alter line set compression lz4';
+        execute 'alter table perdure.checkpoints alter checkpoint set compression lz4';
+    end if;
+end $$;
+
 -- Lines that belong to no stream: one that is still being written, or an original that was kept.
 create table perdure.aside (
     number bigint primary key,
