@@ -16,14 +16,10 @@ _USAGE = b'{"kind":"record","type":"usage"}\n'
 
 
 class Ledger:
-    """A fold and its `Past`. Memory holds the keys, and the lines go to a file with no name.
-
-    The fold is good for lanes and pending work, and not for totals or settings.
-    """
+    """A fold and its `Past`. Memory holds the keys, and the lines go to a file with no name."""
 
     def __init__(self) -> None:
         self.fold = SessionFold()
-        self.entries = self.messages = 0
         self.last_entry: Record | None = None
         self._settings: dict[str | None, JsonObject] = {None: {}}  # of each entry's branch
         self._offsets: dict[str, int] = {}
@@ -34,32 +30,20 @@ class Ledger:
         """Number the line and take it in, or raise InvalidValueError and change nothing."""
         fold = self.fold
         admit(line, fold, self)
-        line["seq"] = seq = fold.seq + 1
-        is_entry = line["kind"] == "entry"
+        line["seq"] = fold.seq + 1
+        fold.apply(line)
         is_usage = line["kind"] == "record" and line["type"] == "usage"
-        # Most of an import is lines that change nothing that a check reads, but for a leaf.
-        if fold.busy or fold.promised:
-            fold.apply(line)
-        elif is_entry or is_usage:
-            fold.seq, fold.updated = seq, max(fold.updated, line["timestamp"])
-            if is_entry and (name := line.get("lane")) is not None:
-                lane = fold.lanes[name]
-                lane.leaf, lane.leaf_by = line["id"], seq
-        else:
-            fold.apply(line)
         for key in keys.keys_of(line):
             self._offsets[key] = self._size
         try:  # no check reads more of a usage record than that it is there
             self._size += self._lines.write(_USAGE if is_usage else plain.encode(line) + b"\n")
         except OSError as error:
             raise StorageError(f"Could not write a temporary file: {error.strerror}.") from error
-        if is_entry:
+        if line["kind"] == "entry":
             settings, change = self._settings[line["parentId"]], setting_of(line)
             if change and settings.get(change[0]) != change[1]:
                 settings = {**settings, change[0]: change[1]}
             self._settings[line["id"]], self.last_entry = settings, line
-            self.entries += 1
-            self.messages += line["type"] == "message"
 
     def find(self, key: str) -> Record | None:
         if key not in self._offsets:

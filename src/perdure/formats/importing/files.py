@@ -112,7 +112,7 @@ def import_file(
         )
         is_new = _publish(store.log.journal(SESSIONS, id), header, mender.records(), _IF_CHANGED)
     found_runs = list(_import_runs(store, snapshots, id, problems))
-    counts = mender.ledger.entries, mender.ledger.messages
+    counts = mender.ledger.fold.entry_count, mender.ledger.fold.message_count
     return ImportReport(where, id, format, is_new, *counts, found_runs, in_order(problems))
 
 
