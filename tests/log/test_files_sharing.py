@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import resource
 import signal
 import threading
 import time
@@ -225,6 +226,25 @@ def test_memory_and_open_files_stay_bounded_over_many_streams(log):
     assert texts(log, "s0") == ["a", "b"]
     log.close()
     assert open_files() <= before
+
+
+@pytest.mark.parametrize(("limit", "most"), [(4000, 300), (1024, 256), (400, OPEN_FILES)])
+def test_work_in_progress_keeps_its_files_open_as_far_as_the_limit_allows(log, limit, most):
+    gc.collect()
+    before, limits = open_files(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
+    try:
+        journals = [log.journal(NOTES, f"s{number}") for number in range(300)]
+        leases = [journal.stream.lease("driver") for journal in journals]
+        for journal, lease in zip(journals, leases, strict=True):
+            add(log, "a", id=journal.stream.id, lease=lease)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert open_files() == before + most + 1
+    for lease in leases:
+        lease.release()
+    add(log, "a", id="next")
+    assert open_files() == before + OPEN_FILES + 1
 
 
 def test_a_store_that_is_dropped_without_closing_leaks_no_files(log):

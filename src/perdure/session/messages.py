@@ -83,7 +83,7 @@ class Message(Fields, frozen=True, gc=False):
         if isinstance(content, str):
             return content
         parts = content if isinstance(content, list) else ()
-        return tuple((ToolCall if _is_call(part) else Block)(part) for part in parts)
+        return tuple((ToolCall if _is(part, "toolCall") else Block)(part) for part in parts)
 
     @property
     def timestamp(self) -> int | None:
@@ -161,22 +161,21 @@ def blocks(parts: Iterable[Any]) -> list[JsonObject]:
 
 
 def text_of(content: Json) -> str:
-    if isinstance(content, list):
-        texts = (part.get("text") for part in content if _is(part, "text"))
-        return "\n".join(text for text in texts if isinstance(text, str))
-    return content if isinstance(content, str) else ""
+    if not isinstance(content, list):
+        return content if isinstance(content, str) else ""
+    texts = []
+    for part in content:
+        if _is(part, "text") and isinstance(text := part.get("text"), str):
+            texts.append(text)
+    return "\n".join(texts)
 
 
 def calls_of(message: JsonObject) -> list[JsonObject]:
     content = message.get("content")
     if message["role"] != "assistant" or not isinstance(content, list):
         return []
-    return [part for part in content if _is_call(part)]
+    return [part for part in content if _is(part, "toolCall")]
 
 
 def _is(part: Json, block_type: str) -> bool:
     return isinstance(part, dict) and part.get("type") == block_type
-
-
-def _is_call(part: Json) -> bool:
-    return _is(part, "toolCall")

@@ -137,7 +137,7 @@ class Transaction:
             source = seeded(journal, view, options.initial, options.layout)
         else:
             source = Source(journal, view)
-            if not options.layout.items() <= source.layout.items():
+            if options.layout and not options.layout.items() <= source.layout.items():
                 layout = extended(source.layout, options.layout)
                 source = source if layout == source.layout else _with_layout(source, layout)
         self._editing = Editing(source)

@@ -35,8 +35,9 @@ def block(work: Work[T], stop: Bell | None = None) -> T:
                     job.cancel()
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
-    finally:
+    except BaseException:
         work.close()  # Ctrl-C may have struck between two waits
+        raise
 
 
 def _block_on(waited: Wait, wakes: SimpleQueue[None], stop: Bell | None) -> None:

@@ -148,10 +148,14 @@ class FileLog(Log):
             self.disk.write_file(ignore, [b"*\n"], sync=True)
 
     def opened(self, stream: FileStream) -> None:
-        """Keep the number of open files bounded. A closed stream opens again when it is used."""
+        """Keep the number of open files bounded. A closed stream opens again when it is used.
+
+        Work in progress holds a lease and will write again soon, so many leases raise the bound.
+        """
+        allowed = max(OPEN_FILES, min(2 * len(self.locks.holders), system.most_open_files() // 4))
         with self._open_mutex:
             self._open[stream] = None
-            excess = len(self._open) - OPEN_FILES
+            excess = len(self._open) - allowed
             others = list(islice(self._open, excess + 16)) if excess > 0 else []
         for other in others:
             if other is not stream and other.lock.mutex.acquire(blocking=False):  # or deadlock

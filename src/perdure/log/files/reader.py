@@ -12,7 +12,7 @@ from perdure.errors import DamagedError
 from perdure.log import lines
 from perdure.log.contract import Position
 from perdure.log.files.disk import Disk
-from perdure.log.files.system import pread
+from perdure.log.files.system import pread, skip_access_times
 from perdure.plain import MAX_RECORD_BYTES
 
 SCAN_BYTES = 256 << 10
@@ -50,6 +50,7 @@ class Reader:
             if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
                 raise
             self.fd, self.is_writable = disk.open(where, os.O_RDONLY), False
+        skip_access_times(self.fd)
         self.inode = os.fstat(self.fd).st_ino
         self._starts = {0: 0}  # where some lines begin, so that reading on needs no search
         self._generation_offset = 0

@@ -36,6 +36,12 @@ if sys.platform == "win32":
         """The real path of a mapped drive names its server too."""
         return "a shared folder" if real_path.startswith("\\\\") else None
 
+    def most_open_files() -> int:
+        return 8192  # the C runtime's limit
+
+    def skip_access_times(fd: int) -> None:
+        """Windows has no such switch for one descriptor."""
+
     def pread(fd: int, size: int, offset: int) -> bytes:
         os.lseek(fd, offset, os.SEEK_SET)
         return os.read(fd, size)
@@ -83,6 +89,14 @@ else:
                     name = fields[fields.index("-", 6) + 1]
                     return name if name in NETWORK_FILE_SYSTEMS else None
         return None
+
+    def most_open_files() -> int:
+        return max(0, os.sysconf("SC_OPEN_MAX"))
+
+    def skip_access_times(fd: int) -> None:
+        """Or the read before each commit would update the inode. Only Linux, for the owner."""
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_SETFL, getattr(os, "O_NOATIME", 0))
 
     # These locks belong to the open file, not to the process. Classic POSIX locks would all be
     # dropped if any code in the process, a backup for instance, opened and closed the same file.
