@@ -12,6 +12,7 @@ from perdure.log.contract import (
     Stream,
     Summary,
 )
+from perdure.log.holding import holding
 from perdure.log.journal import Draft, Journal
 from perdure.log.log import Log
 from perdure.log.view import View
@@ -31,4 +32,5 @@ __all__ = [
     "Stream",
     "Summary",
     "View",
+    "holding",
 ]

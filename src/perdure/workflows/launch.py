@@ -12,14 +12,13 @@ from perdure.effects.policy import MAX_CRASHES
 from perdure.effects.values import fingerprint
 from perdure.errors import BusyError, ConflictError, NotFoundError, UnknownOutcomeError
 from perdure.ids import now_ms
-from perdure.log import Draft, Journal, Lease, Moved, Record, View
+from perdure.log import Draft, Journal, Lease, Moved, Record, View, holding
 from perdure.plain import JsonObject
 from perdure.waiting import Work
 from perdure.workflows import failures
 from perdure.workflows.budget import Budget
 from perdure.workflows.errors import RunFailedError
-from perdure.workflows.fold import FINISHED, RUNS, RunFold
-from perdure.workflows.leases import holding
+from perdure.workflows.fold import DRIVER, FINISHED, RUNS, RunFold
 from perdure.workflows.replay.branch import current_branch
 from perdure.workflows.replay.driver import Driver
 from perdure.workflows.replay.needs import can_go_on
@@ -163,7 +162,7 @@ def drive(
             raise driver.error
         return outcome(journal, workflow, driver)
 
-    return holding(journal, to_its_end, LEASE_PATIENCE_SECONDS)
+    return holding(journal, DRIVER, to_its_end, LEASE_PATIENCE_SECONDS)
 
 
 def ending(journal: Journal[RunFold], driver: Driver | None = None) -> Record:

@@ -13,7 +13,7 @@ from perdure.agent.planning.opening import Opening, Prompt, open_resume
 from perdure.agent.result import Result, finished, reply_at
 from perdure.agent.tracing import tracer
 from perdure.errors import BusyError
-from perdure.log import Lease
+from perdure.log import Lease, holding
 from perdure.session.handle import Session
 from perdure.session.handle.base import lease_name
 from perdure.session.writer import Writer
@@ -36,19 +36,18 @@ class Lanes:
         self, agent: "Agent", session: Session, open: Callable[..., Opening], options: DriveOptions
     ) -> Work[Result]:
         agent.check(options.get("limits"))
-        lease = None
-        try:
-            while not (lease := session.journal.stream.lease(lease_name(session.lane_name))):
-                answer = session.commit(partial(open, may_drive=False))
-                if answer != "again":
-                    return _result(agent, session, answer)
-                yield from pause(0.005)  # the holder is just starting or ending its run
-            with lease:
-                open = partial(open, may_drive=True)
-                return (yield from self._drive(agent, session, lease, open, options))
-        finally:
-            if lease:  # Ctrl-C may have landed on the way into the block, or out of it
-                lease.release()
+
+        def attempt(lease: Lease | None) -> Work[Result | None]:
+            opening = partial(open, may_drive=lease is not None)
+            if lease:
+                return (yield from self._drive(agent, session, lease, opening, options))
+            answer = session.commit(opening)
+            return None if answer == "again" else _result(agent, session, answer)
+
+        name = lease_name(session.lane_name)
+        while not (result := (yield from holding(session.journal, name, attempt))):
+            yield from pause(0.005)  # the holder is just starting or ending its run
+        return result
 
     def submit(self, agent: "Agent", session: Session, prompt: Prompt) -> Work[Result]:
         while (answer := session.commit(prompt.submit)) == "again":

@@ -2,14 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from perdure.log import Journal, Lease
+from perdure.log import Journal, Lease, holding
 from perdure.plain import JsonObject
 from perdure.waiting import Work
 from perdure.workflows import launch
 from perdure.workflows.budget import Budget
 from perdure.workflows.errors import Halt, Leave
-from perdure.workflows.fold import FINISHED, RUNS, RunFold
-from perdure.workflows.leases import holding
+from perdure.workflows.fold import DRIVER, FINISHED, RUNS, RunFold
 from perdure.workflows.replay import spend
 from perdure.workflows.replay.call import Call
 from perdure.workflows.replay.driver import Driver
@@ -68,7 +67,7 @@ def _drive(
     parent.active.add(call.place)
     try:
         parent.check_limits()
-        while not (yield from holding(journal, attempt, 0.2)):
+        while not (yield from holding(journal, DRIVER, attempt, 0.2)):
             pass
     except Exception as error:  # no failure of the child, but the parent cannot go on either
         parent.halt(error)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -10,13 +11,13 @@ from perdure.agent.agent import Agent
 from perdure.effects.policy import MAX_CRASHES
 from perdure.errors import BusyError, ConflictError, InvalidValueError
 from perdure.ids import now_ms
-from perdure.log import Log, Summary
+from perdure.log import Journal, Lease, Log, Summary, holding
 from perdure.session.fold import SESSIONS
 from perdure.waiting import Work
 from perdure.workflows import launch
 from perdure.workflows.definitions import Workflow, declared, workflow_of
 from perdure.workflows.errors import Leave
-from perdure.workflows.fold import DRIVER, PARKED, RUNS
+from perdure.workflows.fold import DRIVER, PARKED, RUNS, RunFold
 from perdure.workflows.replay.driver import Driver
 from perdure.workflows.replay.needs import can_go_on
 from perdure.workflows.schedules import CATCH_UP, firing_id
@@ -84,22 +85,23 @@ class Chores:
         journal = self._log.journal(RUNS, run.id)
         if run.status in PARKED and not can_go_on(self._log, journal.read().fold):
             return False
-        lease = journal.stream.lease(DRIVER)
+        return (yield from holding(journal, DRIVER, partial(self._drive_held, journal)))
+
+    def _drive_held(self, journal: Journal[RunFold], lease: Lease | None) -> Work[bool]:
         if lease is None:
             return False
-        with lease:
-            view = journal.read()
-            workflow, due = self.workflows.get(view.header.get("workflow", "")), view.fold.due()
-            if workflow is None or due is None or (view.fold.status in PARKED and due > now_ms()):
+        view = journal.read()
+        workflow, due = self.workflows.get(view.header.get("workflow", "")), view.fold.due()
+        if workflow is None or due is None or (view.fold.status in PARKED and due > now_ms()):
+            return False
+        driver = Driver(journal, lease, workflow, parks=True)
+        self._drivers.add(driver)
+        try:
+            if self.is_draining or not self._may_risk(driver):
                 return False
-            driver = Driver(journal, lease, workflow, parks=True)
-            self._drivers.add(driver)
-            try:
-                if self.is_draining or not self._may_risk(driver):
-                    return False
-                yield from driver.drive()
-            finally:
-                self._drivers.discard(driver)
+            yield from driver.drive()
+        finally:
+            self._drivers.discard(driver)
         self._has_finished = True
         return True
 
