@@ -1,6 +1,5 @@
 """Threads share connections, and their appends share transactions."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -10,16 +9,10 @@ import perdure
 from perdure.errors import BusyError, StorageError
 from perdure.log.postgres import batches
 from tests.support.notes import NOTES, texts, write
+from tests.support.patience import until
 from tests.support.postgres import Proxy
 
 IDS = "abcd"
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
 import multiprocessing
 import os
 import signal
-import time
 
 import pytest
 
 import perdure
+from tests.support.patience import until
 
 
 class World:
@@ -42,11 +42,7 @@ class World:
         process.join(30)
         assert process.exitcode == -signal.SIGKILL
 
-    def until(self, condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert time.monotonic() < deadline, "it never happened"
-            time.sleep(0.01)
+    until = staticmethod(until)
 
 
 @pytest.fixture

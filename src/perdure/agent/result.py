@@ -24,6 +24,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     message: Message | None = None  # the model's last reply
     output: Any = None  # the typed output, if the agent asks for one
     pending: list[PendingCall] = []
+    poll_ms: int | None = None  # how soon to resume, if it waits for a deferred reply
     error: str | None = None
     error_code: str | None = None
     turns: int = 0

@@ -20,7 +20,6 @@ from perdure.session.operation import Operation
 from perdure.session.shapes import ENTRIES, FACTS, RECORDS
 from perdure.session.totals import Usage
 
-DEFAULT_POLL_MS = 5000
 LAST_TIME = 2**53  # the format has no limit, but listings need one
 
 
@@ -199,10 +198,13 @@ class SessionFold(Fold):
     def due(self) -> int | None:
         due = None
         for name in self.busy:
-            if (each := self.lanes[name].operations[-1]).agent and not each.is_waiting():
-                time = each.started_at
-                if each.deferred and not each.aborting:
-                    time = self.updated + (each.deferred.get("pollAfterMs") or DEFAULT_POLL_MS)
+            if (each := self.lanes[name].operations[-1]).agent:
+                if each.aborting or not (each.deferred or each.is_waiting()):
+                    time = each.started_at
+                elif poll := each.poll_ms():
+                    time = self.updated + poll
+                else:
+                    continue
                 due = time if due is None else min(due, time)
         return due
 

@@ -14,6 +14,9 @@ from perdure.session.messages import calls_of
 from perdure.session.shapes import CALL_NOTES, unknown_extension
 from perdure.session.totals import Usage
 
+DEFAULT_POLL_MS = 5000
+MAX_POLL_MS = 86_400_000
+
 
 class Call(msgspec.Struct, frozen=True):
     index: int
@@ -25,6 +28,7 @@ class Call(msgspec.Struct, frozen=True):
     held: JsonObject | None = None  # why it waits for a person
     decision: JsonObject | None = None
     child_waits: bool = False  # it runs a sub-agent, which is waiting
+    poll_ms: int | None = None  # if that is for a deferred reply
     in_doubt: bool = False  # its start may have been in a torn commit
     is_untouched: bool = False  # its driver was stopped between the intent and the work
 
@@ -126,6 +130,13 @@ class Operation(msgspec.Struct):
                 return False
         return waits
 
+    def poll_ms(self) -> int | None:
+        """How soon to ask again for a deferred reply, its own or a sub-agent's, if it has one."""
+        if self.deferred:
+            asked = self.deferred.get("pollAfterMs") or DEFAULT_POLL_MS
+            return int(min(max(asked, 1), MAX_POLL_MS))
+        return min((call.poll_ms for call in self.open_calls() if call.poll_ms), default=None)
+
     def elapsed_ms(self, now: int) -> int:
         return (self.parked_at or now) - self.started_at - self.parked_ms
 
@@ -198,7 +209,7 @@ class Operation(msgspec.Struct):
             if name == "rerun":
                 call = replace(call, reruns=call.reruns + 1, is_untouched=False)
             elif name == "child":
-                call = replace(call, child_waits=data["waits"])
+                call = replace(call, child_waits=data["waits"], poll_ms=data.get("pollAfterMs"))
             else:
                 call = replace(call, **{name: data})
             self._set(call)

@@ -122,7 +122,7 @@ CALL_NOTES: dict[str, Shape] = {
     "held": _shape(_CALL, reason=str, repeats=str | None),
     "decision": _CALL,
     "rerun": _CALL,
-    "child": _shape(_CALL, waits=bool),
+    "child": _shape(_CALL, waits=bool, pollAfterMs=int | None),
 }
 EXTENSIONS: dict[str, Shape] = CALL_NOTES | {
     "paused": _shape(step=bool, toolIndexes=list, untouched=list | None),

@@ -117,7 +117,8 @@ class Calling:
             fields, known = _outcome(job, call.index in self._interrupted)
         elif (result := job.result()).status == "waiting":
             self._end_span(call.index, None, None)
-            return [lambda writer: writer.note("child", call, waits=True)]
+            poll = {"pollAfterMs": result.poll_ms} if result.poll_ms else {}
+            return [lambda writer: writer.note("child", call, waits=True, **poll)]
         else:
             fields, known = report(agent, result), True
             outcomes.append(partial(_charge, call, result.usage))

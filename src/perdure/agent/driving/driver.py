@@ -141,6 +141,7 @@ class Driver:
             operation_id=operation.id,
             message=self._reply(operation.answer_id),
             pending=pending,
+            poll_ms=operation.poll_ms(),
             turns=operation.turns,
             usage=session.spent(),
         )

@@ -155,5 +155,5 @@ def _has_pending_work(operation: Operation) -> bool:
 
 def _require_no_pending_work(writer: Writer, operation: Operation) -> None:
     if _has_pending_work(operation):
-        what = "a deferred reply" if operation.deferred else "`approve` or `deny`"
+        what = "a deferred reply" if operation.poll_ms() else "`approve` or `deny`"
         raise busy(writer, f"has a run that waits for {what}, and then `resume`")

@@ -10,9 +10,9 @@ from perdure.effects.values import outline
 from perdure.errors import BusyError, DamagedError, InvalidValueError, StorageError, VersionError
 from perdure.ids import now_ms
 from perdure.plain import JsonObject, to_plain
-from perdure.session.fold import DEFAULT_POLL_MS
 from perdure.session.handle import Session
 from perdure.session.messages import Message
+from perdure.session.operation import DEFAULT_POLL_MS
 from perdure.session.totals import Usage
 from perdure.waiting import Work
 from perdure.workflows.budget import Spent
@@ -101,9 +101,16 @@ class _AgentCall:
                     spend.commit_charges(driver)
                 if result.status != "waiting":
                     return result
-                wait = {"kind": "approval", "calls": pending_ids(result.pending), **self.links}
-                wait = wait if result.pending else {"until": now_ms() + DEFAULT_POLL_MS}
+                wait = self._awaited_by(result)
             yield from hold(call.branch, [need | wait])
+
+    def _awaited_by(self, result: Result) -> JsonObject:
+        """A person's decision, the time to ask again for a deferred reply, or the first of both."""
+        later = {"until": now_ms() + (result.poll_ms or DEFAULT_POLL_MS)}
+        if not result.pending:
+            return later
+        decision = {"kind": "approval", "calls": pending_ids(result.pending), **self.links}
+        return decision | later if result.poll_ms else decision
 
     def _guard(self, usage: Usage) -> None:
         """Asked before each model call."""
