@@ -16,9 +16,11 @@ from perdure.waiting import Bell, Work, pause
 from perdure.waiting.threads import after_fork
 
 LEASE = "write"
+NEXT = "next"  # one waiting process holds it, to say so and to look more often than the others
 # A task started inside a transaction may be awaited there, which is nesting, or may outlive it.
 CHILD_PATIENCE_SECONDS = 1
-WATCH_SECONDS = 0.25
+WATCH_SECONDS = 0.1
+FIRST_POLL_SECONDS, NEXT_POLL_SECONDS, POLL_SECONDS = 0.0005, 0.003, 0.02
 
 _entered: ContextVar[tuple["Turn", ...]] = ContextVar("perdure_transactions", default=())
 
@@ -31,10 +33,11 @@ class _Queues:
     def reset(self) -> None:
         self.pid, self.mutex = os.getpid(), threading.Lock()
         self.waiting: dict[str, deque[Turn]] = {}  # the first of each has its turn
+        self.busy: set[str] = set()  # these had a turn at the last look, and should let others in
         self.is_watched = False
 
     def watch(self) -> None:
-        """End the turns of callbacks that overstay, so that they cannot stall all writers."""
+        """Keep one callback, or one process's stream of them, from stalling all other writers."""
         while True:
             sleep(WATCH_SECONDS)
             with self.mutex:
@@ -42,6 +45,7 @@ class _Queues:
                 firsts = [queue[0] for queue in self.waiting.values() if queue]
                 late = [turn for turn in firsts if turn.expires < now]
                 leases = [turn.step_aside() for turn in late]
+                self.busy = set(self.waiting)
                 is_idle = len(firsts) == 0
                 self.is_watched = not is_idle
             for lease in filter(None, leases):
@@ -69,6 +73,7 @@ class Turn:
         self._bell: Bell | None = None
         self._parent: Turn | None = None
         self._task: object = None
+        self._next: Lease | None = None
         self.lease: Lease | None = None
         self.is_open, self.expires = False, inf
         for outer in _entered.get():
@@ -91,10 +96,17 @@ class Turn:
             queue.append(self)
         if bell:
             yield from pause(self._left, bell)
+        if self._parent and not self._parent.is_open:  # so this is no nesting after all
+            self._left = self._timeout
+            if bell:
+                yield from pause(began + self._left - monotonic(), bell)
         if queue[0] is self:
-            if self._parent:
-                self._left = self._timeout
-            self.lease = yield from self._journal.lease(LEASE, began + self._left - monotonic())
+            if self._where in _queues.busy and self._is_awaited():
+                yield from self._await_lease(POLL_SECONDS, began + self._left)
+            elif lease := self._journal.stream.lease(LEASE):
+                self.lease = lease
+            else:
+                yield from self._await_lease(FIRST_POLL_SECONDS, began + self._left)
         self._left -= monotonic() - began
         if self.lease is None:
             if self._parent and self._parent.is_open:
@@ -103,6 +115,27 @@ class Turn:
                 f"Other transactions kept {self._where} busy for {self._timeout:g} s, and nothing "
                 "was changed. Try again, allow a longer timeout, or make transactions shorter."
             )
+
+    def _is_awaited(self) -> bool:
+        _queues.busy.discard(self._where)
+        return self._journal.stream.is_leased(NEXT)
+
+    def _await_lease(self, delay: float, deadline: float) -> Work[None]:
+        """Everyone goes on trying, so a frozen holder of `NEXT` stops nobody."""
+        stream = self._journal.stream
+        while self.lease is None:
+            self._next = self._next or stream.lease(NEXT)
+            delay = min(delay, NEXT_POLL_SECONDS if self._next else POLL_SECONDS)
+            yield from pause(min(delay, deadline - monotonic()))
+            self.lease, delay = stream.lease(LEASE), 2 * delay
+            if monotonic() >= deadline:
+                break
+        self._leave_line()
+
+    def _leave_line(self) -> None:
+        if self._next:
+            self._next.release()
+            self._next = None
 
     def limit(self, seconds: float) -> None:
         with _queues.mutex:
@@ -124,6 +157,7 @@ class Turn:
         self.is_open = False
         if lease := self.lease:
             lease.release()
+        self._leave_line()
         with _queues.mutex:
             self.step_aside()
 
