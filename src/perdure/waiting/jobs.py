@@ -117,11 +117,16 @@ class Job(Bell):
     async def _await(self, fn: Callable[[], Awaitable[Any]]) -> None:
         import asyncio
 
-        self._task = asyncio.current_task()
+        self._task = task = asyncio.current_task()
         try:
             if self.stop.rung:
                 raise asyncio.CancelledError
             self.value = await fn()
+        except asyncio.CancelledError as error:
+            self.error = error
+            if not (self.stop.rung or self.nested or (task and task.cancelling())):
+                self.error = RuntimeError("It awaited something that was cancelled.")
+                self.error.__cause__ = error
         except BaseException as error:
             self.error = error
         self.ring()

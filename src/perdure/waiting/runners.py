@@ -5,6 +5,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial, wraps
 from queue import Empty, SimpleQueue
+from threading import TIMEOUT_MAX
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,6 +14,8 @@ from perdure.waiting.jobs import Bell, Job, Wait, Work, on_loop
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+FOREVER = TIMEOUT_MAX / 2  # a longer wait would overflow the system's clock
 
 
 class Stopped(BaseException):
@@ -55,7 +58,7 @@ def _block_on(waited: Wait, wakes: SimpleQueue[None], stop: Bell | None) -> None
             if job.nested:
                 job.fn = partial(block, job.fn(), job.stop)
             job.start(wake, None)
-    deadline = None if waited.timeout is None else monotonic() + waited.timeout
+    deadline = None if waited.timeout is None else monotonic() + min(waited.timeout, FOREVER)
     while not waited.is_over():
         if stop and stop.rung:
             raise Stopped
