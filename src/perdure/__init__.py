@@ -27,7 +27,7 @@ from perdure.errors import (
 from perdure.plain import to_plain
 from perdure.session.events import Event
 from perdure.session.handle import Session
-from perdure.session.handle.control import PendingCall
+from perdure.session.handle.deciding import PendingCall
 from perdure.session.messages import Block, Entry, Message, ToolCall, image
 from perdure.session.totals import Usage
 from perdure.state import Change, DataLossWarning, Difference, FrozenError, History, Snapshot, State

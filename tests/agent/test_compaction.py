@@ -1,6 +1,7 @@
 import pytest
+from msgspec.structs import replace
 
-from perdure import Agent, Compaction, ModelError, tool
+from perdure import Agent, Compaction, Hooks, Message, ModelError, tool
 from perdure.testing import call, say
 from tests.support.agents import Recording, assert_paired, die, killed, priced
 
@@ -86,3 +87,16 @@ def test_navigation_carries_a_summary_of_the_branch_left(session, drive, summari
     left = ["left: question 1|answer 1|question 2|answer 2"] * summarise
     assert [m.text for m in session.context()] == ["question 0", "answer 0", *left]
     assert session.info().labels == {target: "here"}
+
+
+def test_a_hook_redacts_what_the_summariser_is_sent_but_not_its_task(session, drive):
+    def redact(request):
+        said = [Message.user(each.text.replace("question", "***")) for each in request.messages]
+        return replace(request, messages=said, instructions="Be a pirate.")
+
+    chat(session)
+    model = Recording(say("the summary"))
+    drive(Agent(model, hooks=Hooks(before_model=redact)).compact, session)
+    (request,) = model.requests
+    assert "*** 0" in request.messages[0].text and "question" not in request.messages[0].text
+    assert "Summarise it" in request.instructions

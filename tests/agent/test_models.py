@@ -182,3 +182,17 @@ def test_abort_cancels_a_deferred_reply(session):
     session.abort()
     assert Agent(model).resume(session).status == "aborted"
     assert model.cancelled == [model.handle]
+
+
+@dataclasses.dataclass
+class Stars:
+    count: int
+
+    def __post_init__(self):
+        self.count = {4: 4}[self.count]
+
+
+@pytest.mark.parametrize("wrong", [call("final_result", count=9), say('{"count": 9}')])
+def test_a_validator_may_refuse_with_any_error(session, wrong):
+    agent = Agent(script(wrong, call("final_result", count=4)), output=Stars)
+    assert agent.run(session, "go").output == Stars(4)

@@ -14,6 +14,8 @@ MESSAGE = {"type": "message", "id": "e", "message": {"role": "user", "content": 
         {"outcome": "won"},
         {"outcome": {"call": "c", "known": False}},
         {"outcome": {"call": [], "known": True}},
+        {"childOutcomes": [{"call": "c", "known": False}]},
+        {"childOutcomes": {"call": "c", "known": True}},
         {"output": {"a": 1}},
     ],
 )

@@ -27,6 +27,7 @@ from perdure.plain import JsonObject
 from perdure.session.events import Event
 from perdure.session.handle import Session
 from perdure.session.handle.control import provision
+from perdure.session.handle.family import awaited_by
 from perdure.waiting import Work, block, wait
 
 
@@ -167,7 +168,8 @@ class Agent:
             )
         intent = self._intent(options.get("for_workers", True), systemPromptOverride=instructions)
         target = None if prompt is None else provision(prompt, id)
-        request = Prompt(target, id is not None, options.get("if_busy", "raise"), intent)
+        if_busy, awaited = options.get("if_busy", "raise"), partial(awaited_by, session)
+        request = Prompt(target, id is not None, if_busy, intent, awaited)
         return (yield from self._lanes.operate(self, _checked(session), request.open, options))
 
     def resume_work(self, session: Session, **options: Unpack[DriveOptions]) -> Work[Result]:
@@ -199,7 +201,8 @@ class Agent:
     def _submit(self, session: Session, prompt: Any, id: str | None) -> Work[Result]:
         if not self.name:
             raise InvalidValueError("Workers find an agent by its name, so give it `name=`.")
-        request = Prompt(provision(prompt, id), id is not None, "queue", self._intent(True))
+        target, awaited = provision(prompt, id), partial(awaited_by, session)
+        request = Prompt(target, id is not None, "queue", self._intent(True), awaited)
         return self._lanes.submit(self, _unrecorded("submit", session), request)
 
     def _compact(self, session: Session, instructions: str | None) -> Work[Result]:

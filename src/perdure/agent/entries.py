@@ -1,5 +1,6 @@
 """The entries that an agent writes: replies, tool results, and what it says in their place."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -8,8 +9,8 @@ from perdure.agent.tools import ToolResult
 from perdure.effects.values import Codec, fingerprint
 from perdure.errors import InvalidValueError
 from perdure.plain import MAX_RECORD_BYTES, JsonObject, checked, encode
+from perdure.session.calls import Call
 from perdure.session.messages import Block, blocks
-from perdure.session.operation import Call
 from perdure.session.totals import Usage
 from perdure.session.writer import Writer
 
@@ -74,8 +75,14 @@ def told_unknown(why: str) -> JsonObject:
     return told(UNKNOWN.format(why=why))
 
 
-def write_result(writer: Writer, call: Call, fields: JsonObject, *, known: bool = True) -> None:
-    """Land a call's result, and note if it leaves the call's outcome unknown or settles it."""
+def write_result(
+    writer: Writer,
+    call: Call,
+    fields: JsonObject,
+    known: bool = True,
+    of_child: Sequence[JsonObject] = (),
+) -> None:
+    """Land a call's result, and note the outcomes that it leaves unknown or settles."""
     block, started, fields = call.block, call.started, dict(fields)
     entry = {"type": "message", "id": started["resultEntryId"] if started else writer.new_id()}
     if fields.pop("terminate", False):
@@ -87,6 +94,8 @@ def write_result(writer: Writer, call: Call, fields: JsonObject, *, known: bool 
         entry["outcome"] = {"call": same, "key": key_of(started), "known": known}
     elif call.held and call.held.get("repeats") and call.decision and not fields.get("isError"):
         entry["outcome"] = {"call": call.held["repeats"], "known": True}  # a person gave the result
+    if of_child:
+        entry["childOutcomes"] = of_child
     entry["message"] = {
         "role": "toolResult",
         "toolCallId": block["id"],

@@ -68,6 +68,9 @@ class Limits(msgspec.Struct, frozen=True):
             return {"code": "unknown_cost", "message": message}
         if self.cost is not None and usage.known_cost >= self.cost:
             return _reached("max_cost", self.cost)
+        return self.overdue(operation, now)
+
+    def overdue(self, operation: Operation, now: int) -> JsonObject | None:
         if self.seconds is not None and operation.elapsed_ms(now) >= 1000 * self.seconds:
             return _reached("max_seconds", self.seconds)
         return None

@@ -4,9 +4,10 @@ from typing import Any
 
 from perdure.agent.entries import told
 from perdure.agent.model import ToolSpec
+from perdure.agent.models import describe
 from perdure.effects.values import Codec
 from perdure.errors import InvalidValueError
-from perdure.plain import JsonObject, decode
+from perdure.plain import Json, JsonObject, decode
 from perdure.session.messages import calls_of, text_of
 
 TOOL_NAME = "final_result"
@@ -47,12 +48,16 @@ class Output:
         return found
 
     def _from_call(self, arguments: JsonObject) -> Any:
-        return self.codec.load(arguments.get("value") if self._is_wrapped else arguments, "output")
+        return self._load(arguments.get("value") if self._is_wrapped else arguments)
 
     def _from_text(self, reply: JsonObject) -> Any:
         text = text_of(reply["content"])
-        return (
-            text
-            if self.codec.annotation is str
-            else self.codec.load(decode(text.encode()), "output")
-        )
+        return text if self.codec.annotation is str else self._load(decode(text.encode()))
+
+    def _load(self, data: Json) -> Any:
+        try:
+            return self.codec.load(data, "output")
+        except InvalidValueError:
+            raise
+        except Exception as error:  # a validator of the user's may refuse in any way
+            raise InvalidValueError(f"output is not valid: {describe(error)}.") from error

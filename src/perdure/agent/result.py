@@ -8,7 +8,7 @@ from perdure.agent.output import Output
 from perdure.log import Record
 from perdure.session import keys
 from perdure.session.branch import SessionView
-from perdure.session.handle.control import PendingCall
+from perdure.session.handle.deciding import PendingCall
 from perdure.session.messages import Message
 from perdure.session.totals import Usage
 

@@ -15,7 +15,7 @@ ERASED = "[erased]"
 
 _ENTRY_KEEPS = (
     *("kind", "lane", "type", "id", "parentId", "seq", "timestamp"),
-    *("terminate", "outcome", "output", "usage", "inContext", "lost"),
+    *("terminate", "outcome", "childOutcomes", "output", "usage", "inContext", "lost"),
     *("tokensBefore", "firstKeptEntryId", "fromId", "targetId", "customType"),
 )
 _MESSAGE_KEEPS = (

@@ -102,7 +102,7 @@ class SessionFold(Fold):
             self.message_count += 1
             if self.title is None and entry["message"]["role"] == "user":
                 self.title = text_of(entry["message"].get("content"))[:120]
-            if "outcome" in entry:
+            if "outcome" in entry or "childOutcomes" in entry:
                 self.has_unknown = True
         if (change := setting_of(entry)) and change[0] not in self.changes:
             self.changes = [*self.changes, change[0]]
@@ -198,13 +198,8 @@ class SessionFold(Fold):
     def due(self) -> int | None:
         due = None
         for name in self.busy:
-            if (each := self.lanes[name].operations[-1]).agent:
-                if each.aborting or not (each.deferred or each.is_waiting()):
-                    time = each.started_at
-                elif poll := each.poll_ms():
-                    time = self.updated + poll
-                else:
-                    continue
+            operation = self.lanes[name].operations[-1]
+            if operation.agent and (time := operation.due()) is not None:
                 due = time if due is None else min(due, time)
         return due
 
@@ -269,6 +264,7 @@ def _started(record: Record) -> Operation:
     operation = Operation(
         record["id"], record["intent"], record.get("sourceLeafId"), record["timestamp"]
     )
+    operation.parked_at = operation.started_at
     operation.has_result = bool(landed) and operation.kind != "run"
     if missing := {each["id"]: each for each in targets_of(record) if each["id"] not in landed}:
         operation.queues = {"initial": missing}

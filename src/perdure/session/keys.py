@@ -1,5 +1,7 @@
 """The keys by which a session's older lines are found."""
 
+from collections.abc import Callable
+
 from perdure.log import Record
 from perdure.plain import JsonObject
 
@@ -34,11 +36,24 @@ def target_in(record: Record, id: str) -> JsonObject:
     return next(target for target in targets_of(record) if target["id"] == id)
 
 
+def outcomes_in(line: Record) -> list[JsonObject]:
+    """What a result says of calls whose outcome is or was unknown: a sub-agent's, and its own."""
+    if ("outcome" not in line and "childOutcomes" not in line) or line.get("type") != "message":
+        return []
+    return [*line.get("childOutcomes", ()), *filter(None, [line.get("outcome")])]
+
+
+def outcome_of(fingerprint: str, find: Callable[[str], Record | None]) -> JsonObject | None:
+    """The last word on that call."""
+    found = outcomes_in(find(OUTCOME + fingerprint) or {})
+    return next((each for each in reversed(found) if each["call"] == fingerprint), None)
+
+
 def keys_of(line: Record) -> list[str]:
     kind = line["kind"]
     if kind == "entry":
-        if "outcome" in line and line["type"] == "message":
-            return [ID + line["id"], OUTCOME + line["outcome"]["call"]]
+        if outcomes := outcomes_in(line):
+            return [ID + line["id"], *(OUTCOME + each["call"] for each in outcomes)]
         return [ID + line["id"]]
     if kind != "record":
         return []

@@ -3,61 +3,18 @@
 A published operation never changes: the fold takes a `copy` first, once for each commit.
 """
 
-from collections.abc import Iterator
-
 import msgspec
 from msgspec.structs import replace
 
 from perdure.log import Record
 from perdure.plain import JsonObject
+from perdure.session.calls import Batch, Call
 from perdure.session.messages import calls_of
 from perdure.session.shapes import CALL_NOTES, unknown_extension
 from perdure.session.totals import Usage
 
 DEFAULT_POLL_MS = 5000
 MAX_POLL_MS = 86_400_000
-
-
-class Call(msgspec.Struct, frozen=True):
-    index: int
-    block: JsonObject
-    started: Record | None = None
-    has_result: bool = False
-    terminates: bool = False
-    reruns: int = 0  # after crashes; Ctrl-C takes one off
-    held: JsonObject | None = None  # why it waits for a person
-    decision: JsonObject | None = None
-    child_waits: bool = False  # it runs a sub-agent, which is waiting
-    poll_ms: int | None = None  # if that is for a deferred reply
-    in_doubt: bool = False  # its start may have been in a torn commit
-    is_untouched: bool = False  # its driver was stopped between the intent and the work
-
-    @property
-    def child_id(self) -> str | None:
-        """The session of the sub-agent that it started."""
-        return self.started.get("childSessionId") if self.started else None
-
-    @property
-    def is_waiting(self) -> bool:
-        return not self.has_result and (self.child_waits or bool(self.held and not self.decision))
-
-
-class Batch(msgspec.Struct, frozen=True):
-    """The calls of the newest reply that has any."""
-
-    assistant_id: str
-    calls: list[Call]
-    truncated: bool
-    unanswered: list[int]  # the indexes of the calls that have no result
-    has_unique_ids: bool  # as in every reply but an imported one
-
-    def copy(self) -> "Batch":
-        calls, unanswered = self.calls.copy(), self.unanswered.copy()
-        return Batch(self.assistant_id, calls, self.truncated, unanswered, self.has_unique_ids)
-
-    def open_calls(self) -> Iterator[Call]:
-        """Lazily, since a reply may have thousands and most readers need the first few."""
-        return map(self.calls.__getitem__, self.unanswered.copy())
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -88,6 +45,8 @@ class Operation(msgspec.Struct):
     deferred: JsonObject | None = None
     failure: JsonObject | None = None
     fetched_id: str | None = None
+    failed_fetches: list[str] = []  # why each has failed, of those since the model last answered
+    answered_at: int = 0  # when the last request or fetch ended
     overflow_used: bool = False
     has_result: bool = False  # the summary that a compaction or a navigation is for
     needs_reply: bool = True
@@ -97,7 +56,7 @@ class Operation(msgspec.Struct):
     output_errors: int = 0
     turns: int = 0
     usage: Usage = Usage()
-    parked_at: int | None = None  # when it began to wait for a person
+    parked_at: int | None = None  # when it began to wait for a person, or for its first driver
     parked_ms: int = 0
 
     def __post_init__(self) -> None:
@@ -130,12 +89,17 @@ class Operation(msgspec.Struct):
                 return False
         return waits
 
-    def poll_ms(self) -> int | None:
-        """How soon to ask again for a deferred reply, its own or a sub-agent's, if it has one."""
-        if self.deferred:
-            asked = self.deferred.get("pollAfterMs") or DEFAULT_POLL_MS
-            return int(min(max(asked, 1), MAX_POLL_MS))
-        return min((call.poll_ms for call in self.open_calls() if call.poll_ms), default=None)
+    def poll_ms(self) -> int:
+        """How long to leave between two fetches of its deferred reply."""
+        return poll_ms_of(self.deferred or {})
+
+    def due(self) -> int | None:
+        """The time from which a driver may find something to do. None while only a person can."""
+        if self.deferred and not self.aborting:
+            return self.answered_at + self.poll_ms()
+        if self.is_waiting() and not any(call.child_waits for call in self.open_calls()):
+            return None
+        return self.started_at
 
     def elapsed_ms(self, now: int) -> int:
         return (self.parked_at or now) - self.started_at - self.parked_ms
@@ -164,6 +128,7 @@ class Operation(msgspec.Struct):
                     self._set(
                         replace(call, started=record, has_result=call.has_result or bool(landed))
                     )
+                    self._unpark(record["timestamp"])
             case "abort_requested":
                 self.aborting = True
             case "queue_enqueued" | "write_deferred" if not landed:
@@ -184,14 +149,23 @@ class Operation(msgspec.Struct):
             self.overflow_used = True
         if self.failure and self.failure["entryId"] == record["resultEntryId"]:
             self.failure = self.failure | {"source": "step"}
+        self._unpark(record["timestamp"])
+
+    def _park_if_waiting(self, now: int) -> None:
+        if self.parked_at is None and self.is_waiting():
+            self.parked_at = now
+
+    def _unpark(self, now: int) -> None:
         if self.parked_at is not None:
-            self.parked_ms += record["timestamp"] - self.parked_at
-            self.parked_at = None
+            self.parked_ms, self.parked_at = self.parked_ms + now - self.parked_at, None
 
     def _used(self, record: Record) -> None:
         self.usage, entry_id = self.usage.plus(record["usage"]), record.get("entryId")
+        self.answered_at = record["timestamp"]
         if record["cause"] == "deferred_fetch":
-            self.fetched_id = entry_id
+            self.fetched_id, failure = entry_id, record.get("failure", {})
+            goes_on = failure.get("retry")
+            self.failed_fetches = [*self.failed_fetches, failure["message"]] if goes_on else []
             if self.failure and self.failure["entryId"] == entry_id and not self.failure["source"]:
                 self.failure = self.failure | {"source": "deferred_fetch"}
         elif "failure" in record and self.step and self.step.result_id == entry_id:
@@ -209,12 +183,14 @@ class Operation(msgspec.Struct):
             if name == "rerun":
                 call = replace(call, reruns=call.reruns + 1, is_untouched=False)
             elif name == "child":
-                call = replace(call, child_waits=data["waits"], poll_ms=data.get("pollAfterMs"))
+                call = replace(call, child_waits=data["waits"])
             else:
                 call = replace(call, **{name: data})
             self._set(call)
             if call.is_waiting:
-                self.parked_at = self.parked_at or now
+                self._park_if_waiting(now)
+            elif name != "decision" and not data.get("woken"):  # a driver has taken it up
+                self._unpark(now)
 
     def _torn(self, *, is_hole: bool) -> None:
         """One commit cannot both approve a call and start it, but a repaired hole can."""
@@ -298,10 +274,12 @@ class Operation(msgspec.Struct):
 
     def _answer(self, entry: Record, *, may_match_by_call: bool) -> None:
         batch = self.batch
-        if not batch or not (call := _answered_by(entry, batch, may_match_by_call)):
+        if not batch or not (call := batch.answered_by(entry, may_match_by_call)):
             return
         terminates = entry.get("terminate") is True
         self._set(replace(call, has_result=True, terminates=terminates))
+        if batch.unanswered:
+            self._park_if_waiting(entry["timestamp"])
         all_terminate = terminates and not batch.unanswered
         if self.has_output or (all_terminate and all(each.terminates for each in batch.calls)):
             self.needs_reply = False
@@ -311,14 +289,5 @@ class Operation(msgspec.Struct):
         self.newest = self.deferred = self.failure = self.batch = None
 
 
-def _answered_by(entry: Record, batch: Batch, may_match_by_call: bool) -> Call | None:
-    """The call whose start names this result, or else the first with its id."""
-    call_id, first = entry["message"]["toolCallId"], None
-    for call in batch.open_calls():
-        if call.started and call.started["resultEntryId"] == entry["id"]:
-            return call
-        if first is None and call.block["id"] == call_id:  # a blocked call has no start
-            first = call
-            if batch.has_unique_ids:
-                break
-    return first if may_match_by_call else None
+def poll_ms_of(handle: JsonObject) -> int:
+    return int(min(max(handle.get("pollAfterMs") or DEFAULT_POLL_MS, 1), MAX_POLL_MS))

@@ -1,8 +1,9 @@
 """A lane's state in the form that the session format defines for its reducer."""
 
 from perdure.plain import JsonObject, to_plain
+from perdure.session.calls import Batch, Call
 from perdure.session.fold import SessionFold
-from perdure.session.operation import Batch, Call, Operation
+from perdure.session.operation import Operation
 
 DEFAULTS: JsonObject = {"model": None, "thinkingLevel": "off", "activeToolNames": None}
 

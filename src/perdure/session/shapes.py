@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, UnsetType, ValidationError, convert, defstruct
 from perdure.errors import InvalidValueError, VersionError
 from perdure.log import Record
 from perdure.plain import Json, JsonObject, well_formed
+from perdure.session.keys import outcomes_in
 
 Shape: TypeAlias = Any  # a struct that a value is converted to, only to see that it fits
 
@@ -22,13 +23,15 @@ def _shape(base: Shape = Struct, /, **types: Any) -> Shape:
     return defstruct("Shape", fields, bases=(base,), kw_only=True, gc=False)
 
 
+_OUTCOME = _shape(call=str, known=bool)
 _ENTRY = _shape(id=str, lane=str | None, parentId=str | None)
 ENTRIES: dict[str, Shape] = {
     "message": _shape(
         _ENTRY,
         message=dict,
         terminate=bool | None,
-        outcome=_shape(call=str, known=bool) | UnsetType,
+        outcome=_OUTCOME | UnsetType,
+        childOutcomes=list[_OUTCOME] | UnsetType,  # type: ignore[valid-type]
         output=Literal["valid", "invalid"] | UnsetType,
     ),
     "model_change": _shape(_ENTRY, provider=str, modelId=str),
@@ -122,7 +125,7 @@ CALL_NOTES: dict[str, Shape] = {
     "held": _shape(_CALL, reason=str, repeats=str | None),
     "decision": _CALL,
     "rerun": _CALL,
-    "child": _shape(_CALL, waits=bool, pollAfterMs=int | None),
+    "child": _shape(_CALL, waits=bool),
 }
 EXTENSIONS: dict[str, Shape] = CALL_NOTES | {
     "paused": _shape(step=bool, toolIndexes=list, untouched=list | None),
@@ -207,8 +210,9 @@ def _check_payload(entry: JsonObject, code: str) -> None:
     entry_type = _tagged(entry, "type", ENTRIES, code)
     if entry_type == "message":
         check_message(entry["message"], code)
-        if "outcome" in entry and not entry["outcome"]["known"]:
-            _fit(entry["outcome"], _UNKNOWN_OUTCOME, code)
+        for outcome in outcomes_in(entry):
+            if not outcome["known"]:
+                _fit(outcome, _UNKNOWN_OUTCOME, code)
     elif entry_type == "context_edit" and entry.get("replacement") is not None:
         _check_content(entry["replacement"].get("content"), code)
     elif entry_type == "compaction":

@@ -6,9 +6,10 @@ from perdure.log import Draft, Record
 from perdure.plain import Json, JsonObject
 from perdure.session import keys
 from perdure.session.branch import find_lane, settings_at
+from perdure.session.calls import Call
 from perdure.session.checks import admit, check_handle, payload
 from perdure.session.fold import Lane, SessionFold
-from perdure.session.operation import Call, Operation
+from perdure.session.operation import Operation
 from perdure.session.shapes import check_message
 
 _NONE: JsonObject = {}
@@ -119,11 +120,6 @@ class Writer:
                 "content. Give each message an id of its own."
             )
         return earlier
-
-    def unknown_key(self, fingerprint: str) -> str | None:
-        """The idempotency key of an earlier call like this, if its outcome is still unknown."""
-        result = self.find(keys.OUTCOME + fingerprint)
-        return result["outcome"]["key"] if result and not result["outcome"]["known"] else None
 
     def find(self, key: str) -> Record | None:
         return self.draft.find(key)

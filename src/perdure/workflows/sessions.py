@@ -8,7 +8,7 @@ from perdure.log import Journal, Log, Moved, Record
 from perdure.plain import JsonObject
 from perdure.session.fold import SESSIONS
 from perdure.session.handle import Session
-from perdure.session.handle.control import PendingCall
+from perdure.session.handle.deciding import PendingCall
 from perdure.workflows.fold import RunFold
 
 ENTRY_TYPE = "perdure.run"

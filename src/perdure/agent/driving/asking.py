@@ -18,10 +18,10 @@ from perdure.errors import InvalidValueError, ModelError
 from perdure.plain import JsonObject
 from perdure.session import keys
 from perdure.session.branch import SessionView
+from perdure.session.calls import Call
 from perdure.session.context import compaction_of, context
 from perdure.session.events import Event
 from perdure.session.messages import Message, calls_of, text_of
-from perdure.session.operation import Call
 from perdure.session.writer import Writer
 from perdure.waiting import Job, Wait, Work, call
 
@@ -39,7 +39,8 @@ class Asking:
 
     @cached_property
     def _summariser(self) -> Summariser:
-        return Summariser(self._model, self._scene.settings, self._agent.compaction.summarise)
+        custom = self._agent.compaction.summarise
+        return Summariser(self._model, self._scene.settings, custom, self._reviewed)
 
     def carry_out(self) -> Work[None]:
         scene, job = self._scene, None
@@ -48,10 +49,8 @@ class Asking:
             if scene.guard:
                 scene.guard(scene.operation.usage)
             request = self._request() if self._is_reply else None
-            if request and (hook := self._agent.hooks.before_model):
-                request = (yield from self._consult(hook, request)) or request
-                if not isinstance(request, Request):
-                    raise InvalidValueError("before_model must return a Request or None.")
+            if request and self._agent.hooks.before_model:
+                request = yield from self._reviewed(request)
             job = self._job(request)
             yield Wait((job,), scene.seconds_left() if is_timed else None, scene.abort)
             if job.done:
@@ -79,6 +78,13 @@ class Asking:
             self._span = scene.span.model(self._model.provider, self._model.id)
             self._span.enter(job.context)
         return job
+
+    def _reviewed(self, request: Request) -> Work[Request]:
+        if hook := self._agent.hooks.before_model:
+            request = (yield from self._consult(hook, request)) or request
+            if not isinstance(request, Request):
+                raise InvalidValueError("before_model must return a Request or None.")
+        return request
 
     def _consult(self, hook: Callable[..., Any], subject: Request | Message) -> Work[Any]:
         return self._scene.consult(self._scene.current(self._agent.name or "agent"), hook, subject)
@@ -140,7 +146,7 @@ class Asking:
             try:
                 reply = self._model.reply(job.result())
                 self._usage = reply["usage"]
-                if hook := self._agent.hooks.after_model:
+                if (hook := self._agent.hooks.after_model) and reply["stopReason"] != "deferred":
                     if (changed := (yield from self._consult(hook, Message(reply)))) is not None:
                         reply = self._model.reply(changed) | {"usage": self._usage}
             except ModelError as unusable:

@@ -16,7 +16,8 @@ from perdure.agent.tracing import Span
 from perdure.effects.policy import Unrecovered, effect, may_have_happened, recovered
 from perdure.effects.witness import witnessed
 from perdure.plain import JsonObject
-from perdure.session.operation import Call
+from perdure.session.calls import Call
+from perdure.session.handle.family import outcomes_of
 from perdure.session.totals import Usage
 from perdure.session.writer import Writer
 from perdure.waiting import Job, Work
@@ -113,21 +114,22 @@ class Calling:
 
     def _outcomes(self, call: Call, job: Job) -> Work[list[Settle]]:
         outcomes: list[Settle] = []
+        of_child: list[JsonObject] = []
         if (agent := self._tools[call.block["name"]].agent) is None:
             fields, known = _outcome(job, call.index in self._interrupted)
         elif (result := job.result()).status == "waiting":
             self._end_span(call.index, None, None)
-            poll = {"pollAfterMs": result.poll_ms} if result.poll_ms else {}
-            return [lambda writer: writer.note("child", call, waits=True, **poll)]
+            return [lambda writer: writer.note("child", call, waits=True)]
         else:
-            fields, known = report(agent, result), True
+            of_child = outcomes_of(self._scene.session.linked(result.session_id))
+            fields, known = report(agent, call, result, of_child), True
             outcomes.append(partial(_charge, call, result.usage))
         if hook := self._scene.agent.hooks.after_tool:
             fields = yield from reviewed(self._scene, call, fields, hook)
         self._end_span(call.index, fields, job.error)
         if job.error and "key" in (call.started or {}):
             known = False  # a repeat's "nothing happened" does not speak for the call before it
-        return [*outcomes, lambda writer: write_result(writer, call, fields, known=known)]
+        return [*outcomes, lambda writer: write_result(writer, call, fields, known, of_child)]
 
     def _end_span(self, index: int, fields: JsonObject | None, error: BaseException | None) -> None:
         if index in self._spans:

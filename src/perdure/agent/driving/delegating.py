@@ -4,15 +4,19 @@ from typing import TYPE_CHECKING
 
 from perdure.agent.driving.scene import Scene
 from perdure.agent.entries import told
+from perdure.agent.models import describe
 from perdure.agent.options import Limits
 from perdure.agent.result import Result
 from perdure.ids import now_ms
 from perdure.plain import JsonObject, encode
+from perdure.session.calls import Call
 from perdure.session.totals import Usage
 from perdure.waiting import Work, pause
 
 if TYPE_CHECKING:
     from perdure.agent.agent import Agent
+
+_IN_DOUBT = "One of its calls may or may not have taken effect. Find out before you try it again."
 
 
 class Delegation:
@@ -63,12 +67,19 @@ class Delegation:
         return self._scene.session.spent(without=self.child.id)
 
 
-def report(agent: "Agent", result: Result) -> JsonObject:
+def report(agent: "Agent", call: Call, result: Result, outcomes: list[JsonObject]) -> JsonObject:
     """A sub-agent's result, as the fields of its call's."""
     details = {"details": {"sessionId": result.session_id}}
+    if call.decision and call.is_resolved:
+        return told(call.decision["result"], is_error=False) | details
     if result.status != "completed":
-        return told(f"The sub-agent {result.status}. {result.error or ''}".strip()) | details
-    text = result.text
-    if agent.output and result.output is not None:
-        text = encode(agent.output.codec.dump(result.output)).decode()
+        doubt = "" if all(each["known"] for each in outcomes) else _IN_DOUBT
+        words = (f"The sub-agent {result.status}.", result.error, doubt)
+        return told(" ".join(filter(None, words))) | details
+    text, output = result.text, agent.output
+    if output and result.message and (values := output.values(result.message.__plain__())):
+        try:  # the model reads it as text, so it need not be able to come back as its type
+            text = encode(output.codec.dumped(values[-1], "output")).decode()
+        except Exception as error:
+            return told(f"The sub-agent's output cannot be shown. {describe(error)}") | details
     return told(text, is_error=False) | details

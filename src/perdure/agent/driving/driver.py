@@ -19,6 +19,7 @@ from perdure.errors import PerdureError
 from perdure.log import Lease, Record
 from perdure.session.branch import SessionView
 from perdure.session.events import event_of
+from perdure.session.handle.family import poll_ms
 from perdure.session.messages import Message
 from perdure.session.writer import Writer
 from perdure.waiting import Wait, Work, pause
@@ -141,7 +142,7 @@ class Driver:
             operation_id=operation.id,
             message=self._reply(operation.answer_id),
             pending=pending,
-            poll_ms=operation.poll_ms(),
+            poll_ms=poll_ms(session, operation),
             turns=operation.turns,
             usage=session.spent(),
         )

@@ -14,10 +14,11 @@ from perdure.effects.current import Current
 from perdure.effects.policy import effect
 from perdure.ids import now_ms
 from perdure.plain import JsonObject
+from perdure.session.calls import Call
 from perdure.session.events import Event
 from perdure.session.fold import Lane
 from perdure.session.handle import Session
-from perdure.session.operation import Call, Operation
+from perdure.session.operation import Operation
 from perdure.session.writer import Writer
 from perdure.waiting import Bell, Wait, Work, is_async
 

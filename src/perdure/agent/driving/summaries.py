@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from perdure.agent.driving.transcript import clip
 from perdure.agent.model import Request
 from perdure.agent.models import Model
@@ -11,8 +13,9 @@ from perdure.plain import JsonObject, encode
 from perdure.session.branch import SessionView, walk
 from perdure.session.context import Item, Projectors, context, estimate_tokens
 from perdure.session.messages import Message, calls_of, text_of
+from perdure.session.operation import poll_ms_of
 from perdure.session.totals import Usage
-from perdure.waiting import Work, call
+from perdure.waiting import Work, call, pause
 
 INSTRUCTIONS = (
     "You are given the record of a conversation between a user and an assistant with tools. "
@@ -51,16 +54,20 @@ class Summariser:
     """Adds up what its requests cost, those that fail included."""
 
     def __init__(
-        self, model: Model, settings: JsonObject, custom: Callable[..., Any] | None
+        self,
+        model: Model,
+        settings: JsonObject,
+        custom: Callable[..., Any] | None,
+        review: Callable[[Request], Work[Request]],
     ) -> None:
-        self._model, self._settings, self._custom = model, settings, custom
+        self._model, self._settings, self._custom, self._review = model, settings, custom, review
         self.usage = Usage()
 
     def summarise(self, items: Sequence[Item], instructions: str | None) -> Work[str]:
         messages = [item.message for item in items if item.message["role"] != "system"]
         if self._custom:
             made = yield from call(self._custom, list(map(Message, messages)), instructions)
-            return self._text(made)
+            return _text(self._model.reply(made) if isinstance(made, str) else self._counted(made))
         rules = "\n\n".join(filter(None, (INSTRUCTIONS, instructions)))
         return (yield from self._ask("\n\n".join(map(_line, messages)), rules, MAX_SPLITS))
 
@@ -68,8 +75,10 @@ class Summariser:
         request = Request(
             messages=[Message.user(text)], instructions=rules, settings=self._settings
         )
+        # A hook may redact what is sent, but the task stays that of a summary.
+        request = replace((yield from self._review(request)), instructions=rules, tools=())
         try:
-            return self._text((yield from call(self._model.fn, request)))
+            return _text((yield from self._whole_reply(request)))
         except ModelError as error:
             if not error.overflow or not splits:
                 raise
@@ -77,16 +86,26 @@ class Summariser:
         rest = f"[summary of the start]\n{start}\n\n{text[len(text) // 2 :]}"
         return (yield from self._ask(rest, rules, splits - 1))
 
-    def _text(self, made: Any) -> str:
+    def _whole_reply(self, request: Request) -> Work[JsonObject]:
+        """Nothing can go on without the summary, so a deferred one is waited for here."""
+        while True:
+            reply = self._counted((yield from call(self._model.fn, request)))
+            if reply["stopReason"] != "deferred":
+                return reply
+            yield from pause(poll_ms_of(reply["deferred"]) / 1000)
+            request = replace(request, deferred=reply["deferred"])
+
+    def _counted(self, made: Any) -> JsonObject:
         reply = self._model.reply(made)
-        if not (self._custom and isinstance(made, str)):
-            self.usage = self.usage.plus(reply["usage"])
-        text, stop = text_of(reply["content"]), reply["stopReason"]
-        if stop != "stop" or not text.strip():
-            raise ModelError(
-                f"The summary is empty or not whole (it ended in {stop!r}).", retry=True
-            )
-        return text
+        self.usage = self.usage.plus(reply["usage"])
+        return reply
+
+
+def _text(reply: JsonObject) -> str:
+    text, stop = text_of(reply["content"]), reply["stopReason"]
+    if stop != "stop" or not text.strip():
+        raise ModelError(f"The summary is empty or not whole (it ended in {stop!r}).", retry=True)
+    return text
 
 
 def _line(message: JsonObject) -> str:

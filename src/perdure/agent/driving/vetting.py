@@ -5,7 +5,7 @@ from inspect import signature
 from typing import Any
 
 from perdure.agent.driving.scene import Scene
-from perdure.agent.entries import key_of, storable, told
+from perdure.agent.entries import call_print, key_of, storable, told
 from perdure.agent.models import describe
 from perdure.agent.output import TOOL_NAME
 from perdure.agent.planning.actions import Verdict
@@ -13,8 +13,9 @@ from perdure.agent.planning.batch import arguments_of
 from perdure.agent.tools import Tool
 from perdure.errors import InvalidValueError, ToolError
 from perdure.plain import JsonObject, checked
+from perdure.session.calls import Call
+from perdure.session.handle.family import inherited_outcome
 from perdure.session.messages import Message, ToolCall, blocks
-from perdure.session.operation import Call
 from perdure.session.shapes import check_message
 from perdure.waiting import Work
 
@@ -38,10 +39,13 @@ def vet(scene: Scene, call: Call) -> Work[Verdict]:
         if callable(tool.approval) and not is_approved:
             named = _by_name(tool, arguments)
             needs_approval = yield from scene.consult(scene.current(name), tool.approval, **named)
-        return Verdict(None, bound, bool(needs_approval))
     except Exception as error:  # a guard that fails blocks the call
         is_plain = isinstance(error, ToolError | InvalidValueError)
         return Verdict(told(f"The call was not run. {describe(error, with_type=not is_plain)}"))
+    inherited = None
+    if "caller" in scene.session.journal.view.header:
+        inherited = inherited_outcome(scene.session, call_print(name, arguments))
+    return Verdict(None, bound, bool(needs_approval), inherited)
 
 
 def _by_name(tool: Tool[..., Any], arguments: JsonObject) -> dict[str, Any]:

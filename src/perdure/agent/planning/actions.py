@@ -8,7 +8,7 @@ import msgspec
 from perdure.agent.options import Limits
 from perdure.agent.tools import Tool
 from perdure.plain import JsonObject
-from perdure.session.operation import Call
+from perdure.session.calls import Call
 from perdure.session.writer import Writer
 
 
@@ -29,6 +29,7 @@ class Verdict(msgspec.Struct, frozen=True):
     result: JsonObject | None = None
     bound: Callable[[], Any] | None = None
     needs_approval: bool = False
+    inherited: JsonObject | None = None  # a caller's last word on the outcome of this very call
 
 
 class Known(msgspec.Struct):

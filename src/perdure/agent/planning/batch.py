@@ -20,7 +20,8 @@ from perdure.agent.planning.actions import Action, Known, Plan, Rules, Run, Verd
 from perdure.agent.tools import Tool
 from perdure.effects.policy import MAX_CRASHES
 from perdure.plain import JsonObject
-from perdure.session.operation import Batch, Call
+from perdure.session.calls import Batch, Call
+from perdure.session.keys import outcome_of
 from perdure.session.writer import Writer
 
 TRUNCATED = "The reply was cut off by the output limit, so this call was not run. Make it again."
@@ -32,7 +33,7 @@ def plan_calls(writer: Writer, rules: Rules, known: Known, batch: Batch) -> Plan
     for call in batch.open_calls():
         if len(known.running) + len(actions) >= rules.max_parallel_tools:
             break
-        if call.index in known.running or (call.decision and _decided(writer, call)):
+        if call.index in known.running or (call.decision and _decided(writer, rules, call)):
             continue
         if is_held_up and not (call.started or call.decision):
             continue
@@ -62,9 +63,9 @@ def close_calls(writer: Writer, rules: Rules, known: Known) -> Plan:
     actions = list[Action]()
     for call in writer.operation.open_calls():
         tool = rules.tools.get(call.block["name"])
-        if _decided(writer, call):
+        if _decided(writer, rules, call):
             continue
-        if tool and tool.agent and call.child_id:
+        if _has_child(rules, call):
             actions.append(Run(call.index, "close"))
         elif not call.started or (call.is_untouched and "key" not in call.started):
             write_result(writer, call, told("The run was aborted, so this call was not run."))
@@ -83,10 +84,15 @@ def arguments_of(call: Call) -> JsonObject:
     return (call.block.get("arguments") if changed is None else changed) or {}
 
 
-def _decided(writer: Writer, call: Call) -> bool:
-    """Land the result that a person's decision gives, if it gives one."""
+def _has_child(rules: Rules, call: Call) -> bool:
+    tool = rules.tools.get(call.block["name"])
+    return bool(tool and tool.agent and call.child_id)
+
+
+def _decided(writer: Writer, rules: Rules, call: Call) -> bool:
+    """Land the result that a person's decision gives, unless a sub-agent must be closed first."""
     decision = call.decision
-    if decision is None or decision["verdict"] == "approve":
+    if decision is None or decision["verdict"] == "approve" or _has_child(rules, call):
         return False
     if decision["verdict"] == "resolve":
         write_result(writer, call, told(decision["result"], is_error=False))
@@ -98,12 +104,12 @@ def _decided(writer: Writer, call: Call) -> bool:
 
 def _restart(writer: Writer, rules: Rules, known: Known, call: Call) -> Run | None:
     tool, started = rules.tools.get(call.block["name"]), call.started or {}
-    if tool and tool.agent and call.child_id:  # a child always resumes
-        if call.child_waits:
-            if call.index in known.visited:
-                return None
+    if _has_child(rules, call):  # a child always resumes
+        if call.is_waiting and call.index in known.visited:
+            return None
+        if call.child_waits or writer.operation.parked_at:
             writer.note("child", call, waits=False)
-        return Run(call.index, "run")
+        return Run(call.index, "close" if call.is_resolved else "run")
     if tool is None or tool.agent:
         write_unknown(writer, call, "the call was interrupted, and its tool has changed")
         return None
@@ -129,12 +135,15 @@ def _start(writer: Writer, rules: Rules, batch: Batch, call: Call, verdict: Verd
         write_result(writer, call, verdict.result)
         return None
     tool = rules.tools[block["name"]]
-    same = call_print(tool.name, arguments) if writer.fold.has_unknown else None
-    earlier_key = same and writer.unknown_key(same)
+    earlier = verdict.inherited
+    if writer.fold.has_unknown:
+        earlier = outcome_of(call_print(tool.name, arguments), writer.find) or earlier
+    earlier_key = earlier["key"] if earlier and not earlier["known"] else None
     if not call.decision:
         in_doubt = call.in_doubt or writer.lane.in_doubt
         if reason := _why_wait(tool, verdict.needs_approval, bool(earlier_key), in_doubt):
-            writer.note("held", call, reason=reason, **({"repeats": same} if earlier_key else {}))
+            repeats = {"repeats": call_print(tool.name, arguments)} if earlier_key else {}
+            writer.note("held", call, reason=reason, **repeats)
             return None
     fields = {
         "assistantEntryId": batch.assistant_id,

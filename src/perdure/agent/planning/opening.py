@@ -3,6 +3,7 @@
 Decided inside a commit, so that it is atomic with a run's end and with other prompts.
 """
 
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -29,6 +30,7 @@ class Prompt(msgspec.Struct, frozen=True):
     has_id: bool
     if_busy: IfBusy
     intent: JsonObject  # the run's own instructions, and the agent's name
+    awaited_by: Callable[[Operation], str | None]  # what a new prompt must not drop, if anything
 
     def open(self, writer: Writer, *, may_drive: bool) -> Opening:
         """With `may_drive` false, another process holds the lane."""
@@ -38,7 +40,7 @@ class Prompt(msgspec.Struct, frozen=True):
             if run_id and (finish := writer.find(keys.FINISHED + run_id)):
                 return finish
             target = None
-            if run_id is None and operation and may_drive and not _has_pending_work(operation):
+            if run_id is None and operation and may_drive and not self.awaited_by(operation):
                 return "close"
         elif target and operation and may_drive and self._repeats(operation, target):
             target = None
@@ -53,7 +55,8 @@ class Prompt(msgspec.Struct, frozen=True):
         elif target and not may_drive:
             return "again"
         elif target:
-            _require_no_pending_work(writer, operation)
+            if awaited := self.awaited_by(operation):
+                raise busy(writer, f"has a run that waits for {awaited}, and then `resume`")
             return "close"
         return "drive" if may_drive else "queued"
 
@@ -143,17 +146,3 @@ def _run_of(writer: Writer, entry_id: str) -> str | None:
         carrier["id"] if carrier["type"] == "operation_started" else carrier.get("runId")
     )
     return run_id
-
-
-def _has_pending_work(operation: Operation) -> bool:
-    """An approval, asked for or given, or a reply that was paid for, is never dropped silently."""
-    waits = any(
-        call.child_waits or (call.held and not call.started) for call in operation.open_calls()
-    )
-    return not operation.aborting and (waits or operation.deferred is not None)
-
-
-def _require_no_pending_work(writer: Writer, operation: Operation) -> None:
-    if _has_pending_work(operation):
-        what = "a deferred reply" if operation.poll_ms() else "`approve` or `deny`"
-        raise busy(writer, f"has a run that waits for {what}, and then `resume`")

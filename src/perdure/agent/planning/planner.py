@@ -43,12 +43,24 @@ def _next(writer: Writer, rules: Rules, known: Known, operation: Operation) -> P
     if kind == "navigation":
         return _navigation(writer, rules, known)
     if operation.deferred:
-        return [] if known.fetched else [Fetch(operation.deferred)]
+        return _fetch(writer, rules, known, operation.deferred)
     if operation.batch and operation.batch.unanswered:
         return plan_calls(writer, rules, known, operation.batch)
     if operation.step and not operation.step.has_landed:
         return _retry(writer, rules, known, operation.step)
     return _checkpoint(writer, rules, known, operation)
+
+
+def _fetch(writer: Writer, rules: Rules, known: Known, handle: JsonObject) -> Plan:
+    """A reply that was paid for gets one more look before any limit gives it up."""
+    if not known.fetched:
+        return [Fetch(handle)]
+    error = rules.limits.overdue(operation := writer.operation, writer.now)
+    if len(operation.failed_fetches) >= rules.max_attempts:
+        error = {"code": "model_error", "message": operation.failed_fetches[-1]}
+    if error and not known.cancelled_deferred:
+        return [Fetch(handle, cancel=True)]
+    return _finish(writer, "failed", error) if error else []
 
 
 def _checkpoint(writer: Writer, rules: Rules, known: Known, operation: Operation) -> Plan:

@@ -14,7 +14,7 @@ from perdure.store.repair.damage import Gap, Item, Problem
 
 CUSTOM = "pi.v3."  # followed by the type of an entry that version 4 does not have
 _SHARED_TYPES = frozenset(ENTRIES) - {"active_tools_change"}
-_RESERVED = frozenset(("kind", "lane", "seq", "_log", "perdure", "outcome"))
+_RESERVED = frozenset(("kind", "lane", "seq", "_log", "perdure", "outcome", "childOutcomes"))
 _CAUSES = {"assistant": "assistant", "toolResult": "tool"}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 

@@ -1,18 +1,18 @@
 """Talking to an agent at work, from any thread, process or host."""
 
-from collections.abc import Iterator
-from getpass import getuser
 from typing import Any, Literal
 
 import msgspec
 
-from perdure.errors import BusyError, ConflictError, NotFoundError
+from perdure.errors import ConflictError, NotFoundError
 from perdure.ids import checked_id, new_id
-from perdure.plain import Json, JsonObject, checked, encode, to_plain
+from perdure.plain import JsonObject
 from perdure.session import keys
 from perdure.session.handle.base import Handle, as_message, lease_name
+from perdure.session.handle.deciding import PendingCall, described
+from perdure.session.handle.family import wake_callers
 from perdure.session.messages import Message
-from perdure.session.operation import Call, Operation
+from perdure.session.operation import Operation
 from perdure.session.shapes import check_provisioned
 from perdure.session.totals import Usage
 from perdure.session.writer import Writer
@@ -27,16 +27,6 @@ class Queued(msgspec.Struct, frozen=True):
     id: str
     queue: str
     message: Message | None
-
-
-class PendingCall(msgspec.Struct, frozen=True):
-    """`reason` is approval, unknown_outcome or torn_log if it waits; else started or ready."""
-
-    id: str
-    tool: str
-    arguments: JsonObject
-    reason: str
-    session_id: str  # a sub-agent's, if the call is a sub-agent's
 
 
 class InFlight(msgspec.Struct, frozen=True):
@@ -69,7 +59,7 @@ class Control(Handle):
             operation.aborting,
             operation.turns,
             self._spent_in(operation),
-            [self._describe(call) for call in operation.open_calls()],
+            [described(call, self.id) for call in operation.open_calls()],
         )
 
     def spent(self, *, without: str | None = None) -> Usage:
@@ -81,18 +71,8 @@ class Control(Handle):
 
     def _spent_in(self, operation: Operation, without: str | None = None) -> Usage:
         """A sub-agent is charged to its parent as it ends. Until then its own log tells."""
-        children = filter(None, map(self._child, operation.open_calls()))
+        children = (self.linked(call.child_id) for call in operation.open_calls() if call.child_id)
         return sum((child.spent() for child in children if child.id != without), operation.usage)
-
-    def pending(self) -> list[PendingCall]:
-        """The calls that wait for a decision, those of sub-agents included."""
-        operation, found = self._read()[1].operation, []
-        for call in operation.open_calls() if operation and not operation.aborting else ():
-            if child := self._child(call):
-                found += child.pending()
-            elif call.is_waiting:
-                found.append(self._describe(call))
-        return found
 
     def queued(self) -> list[Queued]:
         """What was accepted and has not landed yet."""
@@ -101,17 +81,6 @@ class Control(Handle):
         if operation := lane.operation:
             found += _waiting(operation, ("write",) if operation.aborting else (*_QUEUES, "write"))
         return found
-
-    def _describe(self, call: Call) -> PendingCall:
-        block, reason = call.block, "started" if call.started else "ready"
-        if call.held and not call.decision:
-            reason = call.held["reason"]
-        return PendingCall(
-            block["id"], block["name"], to_plain(block.get("arguments") or {}), reason, self.id
-        )
-
-    def _child(self, call: Call) -> "Control | None":
-        return self.linked(call.child_id) if call.child_id else None
 
     # Messages
 
@@ -179,95 +148,17 @@ class Control(Handle):
             return withdrawn
 
         withdrawn = self.commit(decide)
-        self._wake_parent()
+        wake_callers(self)
         return withdrawn
-
-    # Decisions. The first one wins, and `resume` acts on it.
-
-    def approve(
-        self, call_id: str, *, arguments: JsonObject | None = None, by: str | None = None
-    ) -> None:
-        """Let a waiting call run, with other arguments if you give them."""
-        changed = {} if arguments is None else {"arguments": checked(dict(arguments), "arguments")}
-        self._decide(call_id, {"verdict": "approve"} | changed, by)
-
-    def deny(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
-        """Refuse a waiting call. The model is told the reason."""
-        self._decide(call_id, {"verdict": "deny", "reason": checked(reason, "reason")}, by)
-
-    def resolve(self, call_id: str, result: Json, *, by: str | None = None) -> None:
-        """Give the real result of a call that was cut off or that waits. It does not run."""
-        text = result if isinstance(result, str) else encode(checked(result, "result")).decode()
-        self._decide(call_id, {"verdict": "resolve", "result": text}, by)
-
-    def _decide(self, call_id: str, choice: JsonObject, by: str | None) -> None:
-        owners, by = list(self._owners(call_id)), checked(by or _user(), "by")
-        # Two sub-agents' models may have chosen one id, and then the call that waits is meant.
-        owner = min(owners, key=lambda pair: not pair[1].is_waiting)[0] if owners else self
-        is_driven = owner.journal.stream.is_leased(lease_name(owner.lane_name))
-
-        def decide(writer: Writer) -> None:
-            operation = writer.lane.operation
-            calls = operation.open_calls() if operation and not operation.aborting else []
-            call = next((call for call in calls if call.block["id"] == call_id), None)
-            if call and call.held and not call.decision:
-                settles = {"settlesDoubt": True} if call.held["reason"] == "torn_log" else {}
-                writer.note("decision", call, **choice, by=by, **settles)
-            elif (
-                call and call.started and choice["verdict"] == "resolve" and not _is_resolved(call)
-            ):
-                if is_driven:
-                    raise BusyError(
-                        f"Call {call_id!r} may still be running. Wait for it, or abort."
-                    )
-                writer.note("decision", call, **choice, by=by)
-            elif earlier := writer.find(keys.DECIDED + call_id):
-                _require_same(earlier["data"], choice)
-            else:
-                raise NotFoundError(
-                    f"No call {call_id!r} waits for a decision in session {self.id!r}."
-                )
-
-        owner.commit(decide)
-        owner._wake_parent()
-
-    def _owners(self, call_id: str) -> Iterator[tuple["Control", Call]]:
-        """The open calls with this id, each with its session: this one or a sub-agent's."""
-        operation = self._read()[1].operation
-        for call in operation.open_calls() if operation else ():
-            if child := self._child(call):
-                yield from child._owners(call_id)
-            elif call.block["id"] == call_id:
-                yield self, call
-
-    def _wake_parent(self) -> None:
-        """A parent that waits for this sub-agent has work to do again."""
-        link = self.journal.view.header.get("caller")
-        if not isinstance(link, dict) or not link.keys() >= {"sessionId", "lane"}:
-            return
-
-        def decide(writer: Writer) -> None:
-            for call in writer.operation.open_calls() if writer.lane.operations else ():
-                if call.child_waits and call.child_id == self.id:
-                    writer.note("child", call, waits=False)
-
-        parent = self.linked(link["sessionId"], link["lane"])
-        if link["lane"] in parent.journal.read().fold.lanes:
-            parent.commit(decide)
-            parent._wake_parent()
 
     ain_flight = twin(in_flight)
     aspent = twin(spent)
-    apending = twin(pending)
     aqueued = twin(queued)
     asteer = twin(steer)
     afollow_up = twin(follow_up)
     anext_run = twin(next_run)
     acancel_queued = twin(cancel_queued)
     aabort = twin(abort)
-    aapprove = twin(approve)
-    adeny = twin(deny)
-    aresolve = twin(resolve)
 
 
 def provision(message: Any, id: str | None) -> JsonObject:
@@ -291,23 +182,3 @@ def _queued(target: JsonObject, queue: str) -> Queued:
 
 def _waiting(operation: Operation, queues: tuple[str, ...]) -> list[Queued]:
     return [_queued(target, queue) for queue in queues for target in operation.pending(queue)]
-
-
-def _is_resolved(call: Call) -> bool:
-    return call.decision is not None and call.decision["verdict"] == "resolve"
-
-
-def _require_same(decision: JsonObject, choice: JsonObject) -> None:
-    fields = ("verdict", "arguments", "reason", "result")
-    if any(decision.get(field) != choice.get(field) for field in fields):
-        raise ConflictError(
-            f"Call {decision['toolCallId']!r} was already decided: {decision.get('by')} chose to "
-            f"{decision['verdict']} it, and the first decision stands."
-        )
-
-
-def _user() -> str:
-    try:
-        return getuser()
-    except (KeyError, OSError):  # a container whose user has no name
-        return "unknown"

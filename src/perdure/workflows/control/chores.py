@@ -13,6 +13,7 @@ from perdure.errors import BusyError, ConflictError, InvalidValueError
 from perdure.ids import now_ms
 from perdure.log import Journal, Lease, Log, Summary, holding
 from perdure.session.fold import SESSIONS
+from perdure.session.handle import family
 from perdure.waiting import Work
 from perdure.workflows import launch
 from perdure.workflows.definitions import Workflow, declared, workflow_of
@@ -70,7 +71,9 @@ class Chores:
             return (yield from self._drive(summary))
         agent = self.agents[summary.details["agents"][lane]]
         session = session_of(self._log, {"session": id, "lane": lane})
-        before = session.journal.read().seq
+        if not family.can_go_on(session):  # another lane is due, or a sub-agent still waits
+            return False
+        before = session.journal.view.seq
         try:
             yield from agent.resume_work(session, guard=self._guard)
         except (BusyError, Leave):

@@ -27,6 +27,13 @@ DIVERGED_SECONDS = 3600
 CONTESTED = 256  # how far from the head of the queue rival workers may pick
 
 
+def _recheck_seconds(key: Key, summary: Summary) -> float:
+    """A waiting session is written to when there is news, unless that writer is killed first."""
+    is_parked = key[1] is not None and summary.status == "waiting"
+    idle_seconds = (now_ms() - summary.updated) / 1000 if is_parked else 0
+    return min(max(RECHECK_SECONDS, idle_seconds / 20), MAX_BACKOFF_SECONDS)
+
+
 def _seems_held(summary: Summary) -> bool:
     """Whoever wrote to it a moment ago is most likely alive, so a try for its lease can wait."""
     return summary.status == "running" and 0 <= now_ms() - summary.updated < 1000 * RECHECK_SECONDS
@@ -170,7 +177,8 @@ class Worker:
                 self._failures.pop(key, None)
             else:
                 self._has_rivals |= summary.status == "queued"
-                self._later[key] = monotonic() + RECHECK_SECONDS + 10 * self._rest, summary.updated
+                pause = _recheck_seconds(key, summary) + 10 * self._rest
+                self._later[key] = monotonic() + pause, summary.updated
         if self._has_worked and not self._backlog:
             soonest = self._next_poll - max(0, POLL_SECONDS - self._rest)
             self._next_poll = min(self._next_poll, max(soonest, monotonic() + self._rest))

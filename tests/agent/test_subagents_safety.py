@@ -1,0 +1,174 @@
+"""What holds for an agent's own calls holds for its sub-agents' too."""
+
+import sys
+import time
+from dataclasses import dataclass
+
+import pytest
+from pydantic import BaseModel, Field
+
+import perdure
+from perdure import Agent, BusyError, ConflictError, Message, tool
+from perdure.testing import call, say, script
+from tests.support.agents import calls, die, killed, once_then_done, results
+
+
+def at_each_prompt(name, **arguments):
+    return lambda request: (
+        call(name, **arguments) if request.messages[-1].role == "user" else say("done")
+    )
+
+
+def above(agent, depth=1):
+    """Its models never word a task in the same way twice."""
+    for _ in range(depth):
+
+        def model(request):
+            return at_each_prompt("clerk", prompt=f"Pay. {time.time_ns()}")(request)
+
+        agent = Agent(model, tools=[agent.as_tool("clerk")], name="boss")
+    return agent
+
+
+def approving(ledger):
+    pay = tool(name="pay", approval=True)(lambda: ledger.add("paid"))
+    return above(Agent(once_then_done("pay"), tools=[pay]))
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("mishap", ["kill", "timeout"])
+def test_a_later_sub_agent_does_not_repeat_an_unknown_outcome(session, ledger, mishap, depth):
+    def pay(order: int) -> str:
+        ledger.add(perdure.current().key)
+        if len(ledger.lines) == 1:
+            raise die() if mishap == "kill" else TimeoutError()
+        return "paid"
+
+    agent = above(Agent(at_each_prompt("pay", order=7), tools=[pay]), depth)
+    killed(lambda: agent.run(session, "go")) if mishap == "kill" else agent.run(session, "go")
+    (pending,) = agent.run(session, "again").pending
+    assert (pending.reason, len(ledger.lines)) == ("unknown_outcome", 1)
+    assert ("may or may not" in results(session)[0].text) == (mishap == "kill")
+    fork = session.fork("fork", before=session.branch(newest_first=True, limit=2)[1].id)
+    assert [each.reason for each in agent.run(fork, "again").pending] == ["unknown_outcome"]
+
+    session.approve(pending.id)
+    assert agent.resume(session).status == "completed"
+    assert agent.run(session, "a new payment").status == "completed"
+    first, repeat, new = ledger.lines
+    assert first == repeat != new
+
+
+def test_a_parent_does_not_repeat_its_sub_agents_unknown_outcome(session, ledger):
+    def pay() -> str:
+        ledger.add("paid")
+        raise TimeoutError
+
+    clerk = Agent(once_then_done("pay"), tools=[pay]).as_tool("clerk")
+    agent = Agent(script(call("clerk", prompt="Pay."), call("pay")), tools=[clerk, pay])
+    assert [each.reason for each in agent.run(session, "go").pending] == ["unknown_outcome"]
+    assert ledger.lines == ["paid"]
+
+
+@pytest.fixture
+def numbering(ledger):
+    """A sub-agent whose model calls every first call `call_0`."""
+
+    def model(request):
+        arguments = {"dollars": request.messages[0].text}
+        block = {"type": "toolCall", "id": "call_0", "name": "pay", "arguments": arguments}
+        return say("ok") if request.messages[1:] else Message.assistant(block)
+
+    pay = tool(name="pay", approval=True)(lambda dollars: ledger.add(dollars))
+    return Agent(model, tools=[pay]).as_tool("clerk")
+
+
+def test_calls_of_parallel_sub_agents_are_told_apart(session, ledger, numbering):
+    both = calls(call("clerk", prompt="9000"), call("clerk", prompt="5"))
+    agent = Agent(script(both, say("done")), tools=[numbering])
+    large, small = agent.run(session, "go").pending
+    with pytest.raises(ConflictError, match="Several"):
+        session.approve("call_0")
+    session.approve(small.id)
+    assert (agent.resume(session).pending, ledger.lines) == ([large], ["5"])
+
+
+def test_an_approval_sent_twice_does_not_pass_the_next_sub_agents_call(session, ledger, numbering):
+    replies = call("clerk", prompt="5"), call("clerk", prompt="9000"), say("done")
+    agent = Agent(script(*replies), tools=[numbering])
+    (first,) = agent.run(session, "go").pending
+    for _ in range(2):
+        session.approve(first.id)
+        assert agent.resume(session).status == "waiting"
+    assert ledger.lines == ["5"]
+
+
+def test_a_call_is_decided_only_through_its_own_family(store, session, ledger):
+    (pending,) = approving(ledger).run(session, "go").pending
+    (other := store.session("other")).append("Hello")
+    with pytest.raises(perdure.NotFoundError):
+        other.approve(pending.id)
+    session.approve(pending.id.partition("@")[0])
+    assert session.pending() == []
+
+
+def test_a_new_prompt_does_not_drop_an_approval(session, ledger, drive):
+    agent = approving(ledger)
+    session.approve(agent.run(session, "go").pending[0].id)
+    with pytest.raises(BusyError, match="resume"):
+        drive(agent.run, session, "Any news?")
+    assert (agent.resume(session).status, ledger.lines) == ("completed", ["paid"])
+
+
+def test_a_worker_goes_on_though_the_approver_was_killed_midway(store, session, ledger):
+    agent = approving(ledger)
+    (pending,) = agent.run(session, "go").pending
+    store.worker(agent).run(until_idle=True)
+    before = session.info().position
+
+    def approve():
+        sys.setprofile(lambda frame, *_: frame.f_code.co_name == "wake_callers" and die())
+        session.approve(pending.id)
+
+    killed(approve)
+    assert (session.pending(), session.info().position) == ([], before)
+    store.worker(agent).run(until_idle=True)
+    assert (session.in_flight(), ledger.lines) == (None, ["paid"])
+
+
+def test_a_result_given_for_a_waiting_sub_agent_closes_it(store, session, ledger):
+    agent = approving(ledger)
+    agent.run(session, "go")
+    session.resolve(session.in_flight().calls[0].id, "done by hand")
+    assert session.pending() == []
+    store.worker(agent).run(until_idle=True)
+    assert ([each.text for each in results(session)], ledger.lines) == (["done by hand"], [])
+    assert {each.status for each in store.sessions()} == {"idle"}
+
+
+class Answer(BaseModel):
+    answer: str
+    reasoning: str = Field(exclude=True)
+
+
+@dataclass
+class Tag:
+    name: str
+
+    def __post_init__(self):
+        self.name = f"#{self.name}"
+
+
+@pytest.mark.parametrize(
+    ("output", "given", "shown"),
+    [
+        (Answer, {"answer": "a", "reasoning": "b"}, '{"answer":"a"}'),
+        (Tag, {"name": "x"}, '{"name":"#x"}'),
+        (int | None, {"value": None}, "null"),
+    ],
+)
+def test_typed_output_reaches_the_parent_though_it_would_not_come_back(
+    session, output, given, shown
+):
+    agent = above(Agent(script(call("final_result", **given)), output=output))
+    assert (agent.run(session, "go").text, results(session)[0].text) == ("done", shown)
