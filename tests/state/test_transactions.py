@@ -334,3 +334,34 @@ def test_a_child_forked_inside_a_transaction_waits_for_it(board):
         (child := multiprocessing.get_context("fork").Process(target=bump, args=(board,))).start()
     child.join()
     assert (child.exitcode, board.read()["n"]) == (0, 2)
+
+
+@pytest.mark.parametrize("is_source_inner", [True, False])
+def test_a_record_moves_between_two_states(store, is_source_inner):
+    job = {"tags": ["a"], "history": [1]}
+    initial = {"jobs": dict.fromkeys("abc", job), "sources": {"s": {"page": 1}}}
+    todo = store.import_state("todo", initial, histories=["jobs/*/history"], cold=["sources/*"])
+    done = store.state("done", {"jobs": {}, "log": []}, histories=["jobs/*/history", "log"])
+    outer, inner = (done, todo) if is_source_inner else (todo, done)
+    with outer.transaction() as first, inner.transaction() as second:
+        new, old = (first, second) if is_source_inner else (second, first)
+        moved = new["jobs"]["a"] = old["jobs"].pop("a")
+        moved["history"].append(2)
+        new["nested"] = {"in": [(old["jobs"].pop("b"), old.pop("sources"))]}
+        new["log"].append(old["jobs"].pop("c"))
+    assert todo.export() == {"jobs": {}}
+    assert done.export() == {
+        "jobs": {"a": {"tags": ["a"], "history": [1, 2]}},
+        "log": [job],
+        "nested": {"in": [[job, {"s": {"page": 1}}]]},
+    }
+    with pytest.raises(ConflictError, match="has ended"), done.transaction() as later:
+        later["stale"] = moved
+
+
+def test_a_result_may_hold_a_part_of_another_states_draft(store, board):
+    def take(draft, _):
+        with board.transaction() as other:
+            return other["jobs"].pop("a")
+
+    assert store.state("done").execute("c", None, take) == {"status": "new", "history": []}

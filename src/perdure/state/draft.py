@@ -5,7 +5,8 @@ the commit, so aliases, moves and later changes all come out as they would in pl
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence
-from itertools import chain, filterfalse, islice
+from contextvars import ContextVar
+from itertools import chain, count, filterfalse, islice
 from typing import Any, NamedTuple, Self
 
 from perdure.errors import ConflictError, InvalidValueError
@@ -16,17 +17,28 @@ from perdure.state.patch import Stored
 from perdure.state.snapshot import DictFace, FrozenDict, FrozenList, History, ListFace, Snapshot
 from perdure.state.source import Source
 
+committing: ContextVar["Editing | None"] = ContextVar("perdure_committing", default=None)
+_moments = count()
+
 
 class Editing:
     """What the parts of one draft share."""
 
-    __slots__ = ("is_open", "source")
+    __slots__ = ("_began", "_ended", "is_open", "source")
 
     def __init__(self, source: Source) -> None:
         self.source, self.is_open = source, True
+        self._began = self._ended = next(_moments)
+
+    def close(self) -> None:
+        self.is_open, self._ended = False, next(_moments)
 
     def check(self) -> None:
-        if not self.is_open:
+        if self.is_open:
+            return
+        # A draft that was open beside this one may hold parts of it, which its commit must copy.
+        other = committing.get()
+        if other is None or other._began > self._ended:
             raise ConflictError(
                 "This draft's transaction has ended. Read the state or begin another transaction. "
                 "To keep a part of a draft, copy it inside the block with perdure.to_plain()."

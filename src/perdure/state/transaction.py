@@ -14,7 +14,7 @@ from perdure.ids import now_ms
 from perdure.log import Draft, Journal, Position, Record, View
 from perdure.plain import JsonObject
 from perdure.state import schema
-from perdure.state.draft import DraftDict, Editing
+from perdure.state.draft import DraftDict, Editing, committing
 from perdure.state.fold import StateFold
 from perdure.state.layout import Layout, extended, shape_of
 from perdure.state.patch import Stored, pieces, same
@@ -154,16 +154,20 @@ class Transaction:
         source = editing.source
         is_kept = turn.keep()
         plan = Plan(editing, source.fold.version + 1)
-        patch = plan.patch(self._draft, ())
-        plan.settle()
         last: list[Record] = []
-        if patch:
-            change = {"type": "change", "version": plan.version, "at": now_ms(), "patch": patch}
-            last.append(change if command is None else change | {"command": command})
-        else:
-            plan.version -= 1
-        if receipt:
-            last.append(receipt(plan))
+        token = committing.set(editing)
+        try:
+            patch = plan.patch(self._draft, ())
+            plan.settle()
+            if patch:
+                change = {"type": "change", "version": plan.version, "at": now_ms(), "patch": patch}
+                last.append(change if command is None else change | {"command": command})
+            else:
+                plan.version -= 1
+            if receipt:
+                last.append(receipt(plan))
+        finally:
+            committing.reset(token)
         records = plan.records + last
         if last:
             if self._options.schema and (patch or source.pending):
@@ -189,7 +193,7 @@ class Transaction:
     def end(self) -> None:
         """Harmless to repeat, and a repeat finishes what Ctrl-C cut short."""
         if editing := self._editing:
-            editing.is_open = False
+            editing.close()
         if turn := self._turn:
             turn.leave()
         self._turn = self._editing = None
