@@ -151,3 +151,36 @@ def test_a_missing_source_or_the_same_store_is_refused(store):
     write(store.log, "a", {})
     with pytest.raises(InvalidValueError, match="itself"):
         copy(store, store)
+
+
+@from_files
+@pytest.mark.parametrize("harm", ["header", "name", "folder"])
+def test_a_file_that_cannot_be_opened_is_reported_and_the_rest_is_copied(store, target, harm):
+    write(store.log, "good", {"text": "one"})
+    path = Path(write(store.log, "Not plain", {"text": "one"}).stream.where)
+    if harm == "header":
+        path.write_bytes(path.read_bytes().replace(b"createdAt", b"createdAu"))
+    elif harm == "name":
+        path.rename(path.with_name("Not plain (1).jsonl"))
+    else:
+        path.unlink()
+        path.with_name("plain.jsonl").mkdir()
+    bad, good = sorted(copy(store, target, kinds=[NOTES]), key=lambda each: each.ok)
+    assert (bad.outcome, good.outcome) == ("failed", "copied")
+    assert "plain" in bad.detail
+    assert texts(target.log, "good") == ["one"]
+
+
+def test_a_stream_that_fails_midway_is_reported_and_the_rest_is_copied(store, target, monkeypatch):
+    write(store.log, "good", {"text": "one"})
+    stream = write(store.log, "bad", {"text": "one"}).stream
+    page = type(stream).page
+
+    def failing(self, position, seq, size):
+        if self.where == stream.where and seq:
+            raise StorageError("Input/output error")
+        return page(self, position, seq, size)
+
+    monkeypatch.setattr(type(stream), "page", failing)
+    assert outcomes(store, target) == {"bad": "failed", "good": "copied"}
+    assert (texts(target.log, "bad"), texts(target.log, "good")) == ([], ["one"])

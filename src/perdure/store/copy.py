@@ -1,6 +1,7 @@
 """Copies one store into another, byte for byte. It only ever adds to the target."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -13,7 +14,7 @@ from perdure.errors import (
     StorageError,
     VersionError,
 )
-from perdure.log import Commit, Draft, Journal, Kind, Moved, Query, View, lines
+from perdure.log import Commit, Draft, Journal, Kind, Moved, Query, Summary, View, lines
 from perdure.log.contract import Key
 from perdure.store.kinds import KINDS
 from perdure.waiting import twin
@@ -39,6 +40,10 @@ class Copied(msgspec.Struct, frozen=True):
         return self.outcome not in ("differs", "failed")
 
 
+class _Unreadable(Exception):
+    """Storage failed to give a stream of the source. A failure of the target ends the copy."""
+
+
 def copy(
     source: "Store",
     target: "Store",
@@ -55,10 +60,10 @@ def copy(
         raise NotFoundError(f"There is no store at {source.log.location} to copy.")
     if source.log.location == target.log.location:
         raise InvalidValueError(f"{source.log.location} cannot be copied into itself.")
-    streams = [(kind, each.id) for kind in kinds for each in source.log.summaries(kind, Query())]
+    streams = [(kind, each) for kind in kinds for each in source.log.summaries(kind, Query())]
     results: list[Copied] = []
-    for kind, id in streams:
-        results.append(_attempt(source.log.journal(kind, id), target.log.journal(kind, id)))
+    for kind, listed in streams:
+        results.append(Copied(kind.name, listed.id, *_attempt(source, target, kind, listed)))
         if progress:
             progress(results[-1], len(results), len(streams))
     return results
@@ -67,21 +72,38 @@ def copy(
 acopy = twin(copy)
 
 
-def _attempt(source: Journal[Any], target: Journal[Any]) -> Copied:
-    name, problem = (source.kind.name, source.stream.id), ""
+def _attempt(
+    source: "Store", target: "Store", kind: Kind[Any], listed: Summary
+) -> tuple[Outcome, str]:
+    if listed.status == "damaged":  # it may be listed by its file's name, which opens nothing
+        return "failed", listed.details["error"]
+    ours, theirs = source.log.journal(kind, listed.id), target.log.journal(kind, listed.id)
+    problem = ""
     for _ in range(ATTEMPTS):
         try:
-            outcome = _copy_stream(source.read(), target)
+            with _reading():
+                view = ours.read()
+            outcome = _copy_stream(view, theirs)
         except Moved as error:
             problem = str(error)
         except (DamagedError, VersionError) as error:
-            return Copied(*name, "failed", str(error))
+            return "failed", str(error)
+        except _Unreadable as error:
+            source.log.exists()  # raises if the server is gone, and not just this stream
+            return "failed", str(error)
         else:
             if outcome == "differs":
-                problem = f"{target.stream.where} holds other records, and was left as it is."
-                return Copied(*name, outcome, problem)
-            return Copied(*name, outcome)
-    return Copied(*name, "failed", problem)
+                return outcome, f"{theirs.stream.where} holds other records, and was left as it is."
+            return outcome, ""
+    return "failed", problem
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        raise _Unreadable(str(error)) from error
 
 
 def _copy_stream(source: View[Any], target: Journal[Any]) -> Outcome:
@@ -90,7 +112,8 @@ def _copy_stream(source: View[Any], target: Journal[Any]) -> Outcome:
     fold, notes = _noting_tear(source)
 
     def wanted() -> Iterator[bytes]:
-        return chain(_lines(source), notes)
+        with _reading():
+            yield from chain(_lines(source), notes)
 
     there = target.read()
     if there.position is None:
