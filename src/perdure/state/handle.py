@@ -15,7 +15,7 @@ from perdure.errors import ConflictError, DivergedError, InvalidValueError
 from perdure.ids import checked_id
 from perdure.log import Journal, Moved, Record, View
 from perdure.plain import JsonObject
-from perdure.state import receipts, replay, transfer, upkeep
+from perdure.state import receipts, replay, results, transfer, upkeep
 from perdure.state.feed import Feed
 from perdure.state.fold import StateFold
 from perdure.state.plan import Plan
@@ -178,7 +178,7 @@ class State:
         self, id: str, command: Any, handler: Handler, timeout: float | None
     ) -> Work[Any]:
         id, digest = checked_id(id, "command's id"), receipts.digest_of(command)
-        codec, transaction = receipts.result_codec(handler), self._transaction(timeout)
+        codec, transaction = results.result_codec(handler), self._transaction(timeout)
         turn, workflow = transaction.new_turn(), body.get()
 
         def outcome() -> Work[JsonObject]:
@@ -194,13 +194,13 @@ class State:
             return {key: receipt[key] for key in ("result", "histories") if key in receipt}
 
         def issue(result: Any, plan: Plan) -> Record:
-            outcome = receipts.outcome_of(result, codec, plan)
+            outcome = results.outcome_of(result, codec, plan)
             return receipts.receipt_of(id, digest, plan.version, outcome)
 
         def answer(step: Work[JsonObject]) -> Work[Any]:
             stored = yield from step
             view = self._journal.read() if "histories" in stored else self._journal.view
-            return receipts.result_of(stored, codec, Source(self._journal, view))
+            return results.result_of(stored, codec, Source(self._journal, view))
 
         if workflow is None:
             return answer(outcome())

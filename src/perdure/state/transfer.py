@@ -16,7 +16,8 @@ from perdure.plain import Json, JsonObject
 from perdure.state.large import DICTS, LISTS
 from perdure.state.layout import COLD, HISTORY, Shape, below, kind_of
 from perdure.state.patch import Stored, flat
-from perdure.state.receipts import receipt_of, result_of
+from perdure.state.receipts import receipt_of
+from perdure.state.results import result_of
 from perdure.state.snapshot import History
 from perdure.state.source import Source
 from perdure.state.versions import records_of
