@@ -1,13 +1,14 @@
 import asyncio
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 import perdure
-from perdure import DivergedError, PerdureError
+from perdure import BusyError, DivergedError, PerdureError
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "exactly_once.py"
 
@@ -119,3 +120,38 @@ def test_an_async_workflow_records_its_reads_and_commands(store):
 
     asyncio.run(main())
     assert seen == [2, 2]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_busy_state_leaves_the_run_resumable(store, is_async):
+    state = store.state("s", {"n": 0, "log": []}, timeout=0)
+
+    def plain():
+        with suppress(Exception):
+            return state.execute("c", "mine", enter)
+
+    async def awaited():
+        with suppress(Exception):
+            return await state.aexecute("c", "mine", enter)
+
+    job = perdure.workflow(awaited if is_async else plain)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()  # the thread begins outside the transaction
+        with state.transaction(), pytest.raises(BusyError):
+            pool.submit(store.run, job, id="r").result()
+    assert [run.status for run in store.runs()] == ["interrupted"]
+    assert store.run(job, id="r") == ["mine"]
+
+
+def test_a_busy_error_from_the_handler_is_its_outcome(store):
+    def refuse(draft, command):
+        raise BusyError("No seats.")
+
+    @perdure.workflow
+    def job():
+        try:
+            store.state("s").execute("c", None, refuse)
+        except BusyError as error:
+            return str(error)
+
+    assert store.run(job, id="r") == "No seats."

@@ -184,14 +184,18 @@ class State:
         def outcome() -> Work[JsonObject]:
             try:
                 turn.enter()
-                draft = yield from transaction.begin(turn)
+                draft = yield from resumably(transaction.begin(turn))
                 receipt = receipts.earlier_receipt(draft._editing.source, id, digest)
                 if receipt is None:
                     result = yield from call(handler, draft, command)
-                    *_, receipt = yield from transaction.commit(id, partial(issue, result))
+                    commit = transaction.commit(id, partial(issue, result))
+                    *_, receipt = yield from resumably(commit)
             finally:
                 transaction.end()
             return {key: receipt[key] for key in ("result", "histories") if key in receipt}
+
+        def resumably(work: Work[T]) -> Work[T]:
+            return work if workflow is None else replay.stopping_if_busy(work, workflow)
 
         def issue(result: Any, plan: Plan) -> Record:
             outcome = results.outcome_of(result, codec, plan)

@@ -1,6 +1,9 @@
-"""What a workflow's run keeps of a read, so that a replay sees the same document."""
+"""What a workflow's run keeps of a state, so that a replay sees the same."""
 
-from perdure.errors import DivergedError
+from typing import TypeVar
+
+from perdure.effects.body import Body
+from perdure.errors import BusyError, DivergedError
 from perdure.log import Journal, View
 from perdure.plain import JsonObject
 from perdure.state.fold import StateFold
@@ -8,8 +11,19 @@ from perdure.state.large import CONTAINERS, DICTS
 from perdure.state.patch import Stored, flat
 from perdure.state.source import Source, origin_of
 from perdure.state.versions import source_at
+from perdure.waiting import Work
 
 INLINE_BYTES = 4096  # a hot document up to about this size goes into the run
+
+T = TypeVar("T")
+
+
+def stopping_if_busy(work: Work[T], workflow: Body) -> Work[T]:
+    """Getting no turn is not a command's outcome, so the run must not keep it as one."""
+    try:
+        return (yield from work)
+    except BusyError as error:
+        workflow.stop(error)
 
 
 def noted(source: Source) -> JsonObject:
