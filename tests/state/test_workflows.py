@@ -155,3 +155,66 @@ def test_a_busy_error_from_the_handler_is_its_outcome(store):
             return str(error)
 
     assert store.run(job, id="r") == "No seats."
+
+
+USES = {
+    "cold": lambda state: state.read()["sources"]["a"]["page"],
+    "history": lambda state: list(state.read()["jobs"]["a"]),
+    "salvage": lambda state: state.export(salvage=True),
+    "result": lambda state: list(state.execute("mine", "mine", enter)),
+    "receipts": lambda state: state.export(receipts=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("use", "loss"),
+    [
+        *((use, "pruned") for use in ("cold", "history", "salvage")),
+        *((use, loss) for use in ("cold", "result", "receipts") for loss in ("deleted", "new")),
+    ],
+)
+def test_a_replay_that_needs_dropped_data_diverges(store, use, loss):
+    document = {"n": 0, "log": [], "jobs": {"a": [1]}, "sources": {"a": {"page": 1}}}
+    layout = {"histories": ["log", "jobs/*"], "cold": ["sources/*"]} if use != "receipts" else {}
+    state = store.import_state("s", document, **layout)
+    state.execute("first", "first", enter)
+
+    @perdure.workflow
+    def job():
+        with suppress(Exception):
+            USES[use](state)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        store.run(job, id="r")
+    if loss == "pruned":
+        with state.transaction() as draft:
+            del draft["jobs"]["a"], draft["sources"]["a"]
+        state.prune()
+    else:
+        whole = state.export(receipts=True)
+        state.delete()
+        if loss == "new":
+            store.import_state("s", whole, **layout)
+    with pytest.raises((DivergedError, KeyboardInterrupt)) as raised:
+        store.run(job, id="r")
+    assert raised.type is DivergedError
+
+
+def test_an_async_replay_that_needs_dropped_data_diverges(store):
+    state = store.import_state("s", {"n": 0, "log": []}, histories=["log"])
+    passes = []
+
+    @perdure.workflow
+    async def job():
+        with suppress(Exception):
+            await (await state.aexecute("mine", "mine", enter)).atail(1)
+        passes.append(1)
+        if len(passes) == 1:
+            raise DivergedError("Leaves the run resumable.")
+
+    with pytest.raises(DivergedError, match="resumable"):
+        asyncio.run(store.arun(job, id="r"))
+    state.delete()
+    with pytest.raises(DivergedError, match="deleted"):
+        asyncio.run(store.arun(job, id="r"))

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from perdure import plain
 from perdure.effects.body import body
-from perdure.errors import ConflictError, DivergedError, InvalidValueError
+from perdure.errors import ConflictError, InvalidValueError
 from perdure.ids import checked_id
 from perdure.log import Journal, Moved, Record, View
 from perdure.plain import JsonObject
@@ -20,7 +20,7 @@ from perdure.state.feed import Feed
 from perdure.state.fold import StateFold
 from perdure.state.plan import Plan
 from perdure.state.snapshot import Snapshot, shared_snapshot
-from perdure.state.source import Source
+from perdure.state.source import Source, origin_of
 from perdure.state.transaction import Options, Transaction, latest, seeded
 from perdure.state.turn import Turn
 from perdure.state.versions import (
@@ -91,12 +91,8 @@ class State:
                 return taken[0]
             if noted["origin"] is None:
                 return self._initial(self._journal.read())
-            try:
+            with replay.stopping_if_diverged(workflow):
                 return Snapshot(self._steadily(partial(replay.recalled, note=noted)))
-            except DivergedError as error:  # a broad `except` must not get past it
-                if workflow:
-                    workflow.stop(error)
-                raise
 
         if workflow is None:
             return read()
@@ -192,7 +188,10 @@ class State:
                     *_, receipt = yield from resumably(commit)
             finally:
                 transaction.end()
-            return {key: receipt[key] for key in ("result", "histories") if key in receipt}
+            if "histories" not in receipt:
+                return {"result": receipt["result"]}
+            origin = origin_of(self._journal.view)
+            return {key: receipt[key] for key in ("result", "histories")} | {"origin": origin}
 
         def resumably(work: Work[T]) -> Work[T]:
             return work if workflow is None else replay.stopping_if_busy(work, workflow)
@@ -204,7 +203,11 @@ class State:
         def answer(step: Work[JsonObject]) -> Work[Any]:
             stored = yield from step
             view = self._journal.read() if "histories" in stored else self._journal.view
-            return results.result_of(stored, codec, Source(self._journal, view))
+            if workflow is None:
+                return results.result_of(stored, codec, Source(self._journal, view))
+            source = replay.Recorded(self._journal, view, stored.get("origin", origin_of(view)))
+            with replay.stopping_if_diverged(workflow):
+                return results.result_of(stored, codec, source)
 
         if workflow is None:
             return answer(outcome())

@@ -1,8 +1,10 @@
 """What a workflow's run keeps of a state, so that a replay sees the same."""
 
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
 
-from perdure.effects.body import Body
+from perdure.effects.body import Body, body
 from perdure.errors import BusyError, DivergedError
 from perdure.log import Journal, View
 from perdure.plain import JsonObject
@@ -16,6 +18,51 @@ from perdure.waiting import Work
 INLINE_BYTES = 4096  # a hot document up to about this size goes into the run
 
 T = TypeVar("T")
+
+
+class Recorded(Source):
+    """What a run was given by the state with this `origin`, which may have dropped it since."""
+
+    __slots__ = ("_origin",)
+
+    def __init__(
+        self,
+        journal: Journal[StateFold],
+        view: View[StateFold],
+        origin: Any,
+        fold: StateFold | None = None,
+    ) -> None:
+        super().__init__(journal, view, fold)
+        self._origin = origin
+
+    def stored_view(self) -> View[StateFold]:
+        if self._origin != origin_of(self.view):
+            self._replaced()
+        return super().stored_view()
+
+    def _gone(self, why: str, code: str) -> NoReturn:
+        _diverge(f"This run needs data that it did not copy. {why}")
+
+
+def _diverge(why: str) -> NoReturn:
+    error = DivergedError(
+        f"{why} So the run cannot be replayed: start a new one. To keep a part of a state in a "
+        "run, read it in a step."
+    )
+    if workflow := body.get():  # a broad `except` must not get past it
+        workflow.stop(error)
+    raise error
+
+
+@contextmanager
+def stopping_if_diverged(workflow: Body | None) -> Iterator[None]:
+    """For work that an async body hands to another thread."""
+    try:
+        yield
+    except DivergedError as error:
+        if workflow:
+            workflow.stop(error)
+        raise
 
 
 def stopping_if_busy(work: Work[T], workflow: Body) -> Work[T]:
@@ -35,21 +82,19 @@ def noted(source: Source) -> JsonObject:
 
 
 def recalled(journal: Journal[StateFold], view: View[StateFold], note: JsonObject) -> Source:
-    version, commands = note["version"], note["commands"]
-    is_same_state = note["origin"] == origin_of(view)
-    if "document" in note and (is_same_state or not note["layout"]):
+    origin, version, commands = note["origin"], note["version"], note["commands"]
+    if "document" in note:
         fold = StateFold(note["document"], version, commands=commands, layout=note["layout"])
         fold.loaded = view.fold.loaded
-        return Source(journal, view, fold)
-    if not is_same_state or version < view.fold.oldest:
-        raise DivergedError(
+        return Recorded(journal, view, origin, fold)
+    if origin != origin_of(view) or version < view.fold.oldest:
+        _diverge(
             f"This run read version {version} of {view.stream.where}, which was too large to "
-            "copy into the run and has since been pruned or deleted, so the run cannot be "
-            "replayed. Start a new run. To keep only a part of a large state, read it in a step.",
+            "copy into the run and has since been pruned or deleted."
         )
     fold = source_at(journal, view, version).fold.copy()
     fold.commands = commands
-    return Source(journal, view, fold)
+    return Recorded(journal, view, origin, fold)
 
 
 def _room_after(stored: Stored, room: int) -> int:

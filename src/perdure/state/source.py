@@ -5,7 +5,7 @@ one is a patch to it.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from perdure import plain
 from perdure.errors import DamagedError, NotFoundError
@@ -78,7 +78,9 @@ class Source:
         yield from items[max(0, start - first) : max(0, stop - first)]
 
     def _written(self, ref: str, start: int, stop: int, salvage: bool) -> Iterator[Json]:
-        view = self.view
+        if start >= stop:
+            return
+        view = self.stored_view()
         while start < stop:
             end = min(stop, (start // BLOCK + 1) * BLOCK)
             try:
@@ -95,8 +97,14 @@ class Source:
                 view = self.successor(view)
                 continue
             if start < end:
+                if view.fold.oldest > self.fold.version:
+                    self._gone(
+                        f"This value belongs to version {self.fold.version} of "
+                        f"{view.stream.where}, which has been pruned.",
+                        "pruned",
+                    )
                 if not salvage:
-                    raise self._missing(view, ref, start, end)
+                    raise _missing(view, ref, start, end)
                 yield from [None] * (end - start)
                 start = end
 
@@ -135,30 +143,35 @@ class Source:
             view.fold.loaded.put(seq, record, len(line))
         return record
 
+    def stored_view(self) -> View[StateFold]:
+        """The log that holds this version's entries and receipts."""
+        if self.view.position is None:
+            self._replaced()
+        return self.view
+
     def successor(self, view: View[StateFold]) -> View[StateFold]:
         """Pruning rewrites the log, and keeps the entries that are in use under their names."""
         latest = self.journal.read()
         if not is_rewrite(view, latest):
-            raise NotFoundError(
-                f"{view.stream.where} was deleted or replaced since this snapshot was taken. "
-                "Read the state again."
-            )
+            self._replaced()
         return latest
 
-    def _missing(self, view: View[StateFold], ref: str, start: int, stop: int) -> Exception:
-        where = view.stream.where
-        if view.fold.oldest > self.fold.version:
-            return NotFoundError(
-                f"This value belongs to version {self.fold.version} of {where}, which has been "
-                "pruned. Read the state again.",
-                code="pruned",
-            )
-        return DamagedError(
-            f"{where} lacks entries {start} to {stop - 1} of the history or cold value {ref} "
-            "(missing_entries). An export with salvage=True saves the rest.",
-            stream=where,
-            code="missing_entries",
-        )
+    def _replaced(self) -> NoReturn:
+        where = self.view.stream.where
+        self._gone(f"{where} was deleted or replaced since this snapshot was taken.", "not_found")
+
+    def _gone(self, why: str, code: str) -> NoReturn:
+        raise NotFoundError(f"{why} Read the state again.", code=code)
+
+
+def _missing(view: View[StateFold], ref: str, start: int, stop: int) -> DamagedError:
+    where = view.stream.where
+    return DamagedError(
+        f"{where} lacks entries {start} to {stop - 1} of the history or cold value {ref} "
+        "(missing_entries). An export with salvage=True saves the rest.",
+        stream=where,
+        code="missing_entries",
+    )
 
 
 def _touches(record: Record, block: int) -> bool:

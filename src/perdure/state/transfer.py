@@ -79,7 +79,9 @@ def _inlined(value: Any, salvage: bool) -> Json:
 
 def _receipts(source: Source) -> Iterator[Record]:
     """Those that `source` knows. A pruning meanwhile keeps them all, in their order."""
-    view, done = source.view, 0
+    if not source.fold.commands:
+        return
+    view, done = source.stored_view(), 0
     while True:
         try:
             for receipt in islice(records_of(view, ("receipt",)), done, source.fold.commands):
