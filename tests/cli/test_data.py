@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import perdure
+from perdure.state.fold import StateFold
 
 OURS = Path(__file__).parent.parent / "samples"
 PUBLIC = Path(__file__).parents[3] / "shared" / "samples" / "public"
@@ -138,3 +139,19 @@ def test_state(cli, store):
     assert cli.json("state", "prune", "board", "--keep", 1, "--yes")["versions"] == 1
     cli("state", "delete", "board", "--yes")
     assert cli.json("state", "list") == []
+
+
+@pytest.mark.parametrize("options", [(), ("--json",)])
+def test_the_differences_of_all_versions_take_one_pass(cli, store, monkeypatch, options):
+    state = store.state("board", {"n": 0})
+    for _ in range(40):
+        with state.transaction() as draft:
+            draft["n"] += 1
+    applied, apply = [], StateFold.apply
+    monkeypatch.setattr(StateFold, "apply", lambda *args: applied.append(apply(*args)))
+    out = cli("state", "history", "board", "--diff", "-n", 40, *options).out
+    assert 0 < len(applied) < 150
+    if options:
+        assert [each["diff"][0]["after"] for each in json.loads(out)] == list(range(40, 0, -1))
+    else:
+        assert out.index("+ n: 40\n") < out.index("+ n: 1\n")

@@ -101,7 +101,7 @@ _FROZEN = frozenset({Snapshot, FrozenDict, FrozenList, History})
 class DraftDict(DraftPart, DictFace, MutableMapping[str, Any]):
     """A key that was dropped and set again is in `_dropped` and `_added`, so it comes last."""
 
-    __slots__ = ("_added", "_dropped", "_replaced")
+    __slots__ = ("_added", "_dropped", "_replaced", "_unpopped")
 
     def __init__(
         self, base: Stored, shape: Shape | None, editing: Editing, cold: Reference | None = None
@@ -110,6 +110,7 @@ class DraftDict(DraftPart, DictFace, MutableMapping[str, Any]):
         self._replaced: dict[str, Any] = {}
         self._added: dict[str, Any] = {}
         self._dropped: dict[str, None] = {}
+        self._unpopped: Iterator[str] | None = None  # the stored keys, from the last one back
 
     def __getitem__(self, key: str) -> Any:
         self._editing.check()
@@ -165,8 +166,13 @@ class DraftDict(DraftPart, DictFace, MutableMapping[str, Any]):
         return self
 
     def popitem(self) -> tuple[str, Any]:
-        for key in reversed(self):
-            return key, self.pop(key)
+        self._editing.check()
+        if self._added:
+            return self._added.popitem()
+        keys, self._unpopped = self._unpopped or reversed(self._base), None  # `pop` may raise
+        for key in filterfalse(self._dropped.__contains__, keys):
+            value, self._unpopped = self.pop(key), keys
+            return key, value
         raise KeyError("popitem(): dictionary is empty")
 
     def clear(self) -> None:

@@ -11,16 +11,19 @@ from perdure.state.source import Source
 
 
 def check(schema: Codec, source: Source) -> None:
-    try:
-        schema.load(_touched(source.fold.document, source.shape, source), "state")
-    except InvalidValueError:
-        if source.shape is None:
-            raise
-        # The type may need what was left out, so only the whole document can be refused.
-        schema.load(to_plain(Snapshot(source)), "state")
+    """The type may need what was left out, so only the whole document can be refused."""
+    for all_cold in (False, True):
+        try:
+            schema.load(_touched(source.fold.document, source.shape, source, all_cold), "state")
+        except InvalidValueError:
+            if source.shape is None:
+                raise
+        else:
+            return
+    schema.load(to_plain(Snapshot(source)), "state")
 
 
-def _touched(stored: Stored, shape: Shape | None, source: Source) -> Json:
+def _touched(stored: Stored, shape: Shape | None, source: Source, all_cold: bool) -> Json:
     """The hot data, the new entries of histories, and the cold values that are new or named."""
     kind = kind_of(stored, shape)
     if kind == HISTORY:
@@ -32,11 +35,13 @@ def _touched(stored: Stored, shape: Shape | None, source: Source) -> Json:
 
     def is_needed(key: str | int, item: Stored) -> bool:
         is_cold = key not in shape.named and kind_of(item, shape.other) == COLD
-        return not is_cold or item["ref"] in source.unwritten
+        return all_cold or not is_cold or item["ref"] in source.unwritten
 
     if type(stored) in DICTS:
         needed = (pair for pair in stored.items() if is_needed(*pair))
-        return {key: _touched(item, below(shape, key), source) for key, item in needed}
+        return {key: _touched(item, below(shape, key), source, all_cold) for key, item in needed}
     if type(stored) in LISTS:
-        return [_touched(item, shape.other, source) for item in stored if is_needed(0, item)]
+        return [
+            _touched(item, shape.other, source, all_cold) for item in stored if is_needed(0, item)
+        ]
     return stored

@@ -96,14 +96,17 @@ def history(
     $ perdure state history board --diff --limit 5
     """
     state, limit = at(ctx).state(name), rows_wanted(limit, as_json)
-    changes = state.changes(max(0, state.versions()[-1] - limit) if limit else 0, limit)[::-1]
+    changes = state.changes(max(0, state.versions()[-1] - limit) if limit else 0, limit)
+    # Oldest first: a version is rebuilt from an earlier one, or else from the start of the log.
+    diffs = {change.version: state.diff(change.version) for change in changes if diff}
+    changes.reverse()
     if as_json:
-        print_json([asdict(c) | {"diff": state.diff(c.version)} if diff else c for c in changes])
+        print_json([asdict(c) | {"diff": diffs[c.version]} if diff else c for c in changes])
         return
     for change in changes if diff else ():
         title = f"version {change.version}"
         say(tables.heading(title, units.clock(change.at), change.command))
-        say(*(line for each in state.diff(change.version) for line in _lines(each)), "")
+        say(*(line for each in diffs[change.version] for line in _lines(each)), "")
     if not diff:
         texts = Column("COMMAND", least=12), Column("CHANGED", least=20)
         tables.table(
