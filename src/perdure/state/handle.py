@@ -91,8 +91,7 @@ class State:
                 return taken[0]
             if noted["origin"] is None:
                 return self._initial(self._journal.read())
-            with replay.stopping_if_diverged(workflow):
-                return Snapshot(self._steadily(partial(replay.recalled, note=noted)))
+            return Snapshot(self._steadily(partial(replay.recalled, note=noted)))
 
         if workflow is None:
             return read()
@@ -204,10 +203,10 @@ class State:
             stored = yield from step
             view = self._journal.read() if "histories" in stored else self._journal.view
             if workflow is None:
-                return results.result_of(stored, codec, Source(self._journal, view))
-            source = replay.Recorded(self._journal, view, stored.get("origin", origin_of(view)))
-            with replay.stopping_if_diverged(workflow):
-                return results.result_of(stored, codec, source)
+                source = Source(self._journal, view)
+            else:
+                source = replay.Recorded(self._journal, view, stored.get("origin", origin_of(view)))
+            return results.result_of(stored, codec, source)
 
         if workflow is None:
             return answer(outcome())

@@ -1,7 +1,5 @@
 """What a workflow's run keeps of a state, so that a replay sees the same."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from perdure.effects.body import Body, body
@@ -52,17 +50,6 @@ def _diverge(why: str) -> NoReturn:
     if workflow := body.get():  # a broad `except` must not get past it
         workflow.stop(error)
     raise error
-
-
-@contextmanager
-def stopping_if_diverged(workflow: Body | None) -> Iterator[None]:
-    """For work that an async body hands to another thread."""
-    try:
-        yield
-    except DivergedError as error:
-        if workflow:
-            workflow.stop(error)
-        raise
 
 
 def stopping_if_busy(work: Work[T], workflow: Body) -> Work[T]:
