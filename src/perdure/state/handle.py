@@ -118,15 +118,19 @@ class State:
 
     def changes(self, after: int = 0, limit: int | None = None) -> list[Change]:
         """The commits that followed version `after`, oldest first."""
+        _check_version(after, "after")
+        if limit is not None and (type(limit) is not int or limit < 0):
+            raise InvalidValueError(f"limit must be a whole number from 0 up, not {limit!r:.80}.")
 
         def listed(_: object, view: View[StateFold]) -> list[Change]:
             first = last_seq_of(view, after) + 1
-            return list(islice(changes_from(view, first), limit))
+            return list(islice(changes_from(view, first), limit and min(limit, view.seq)))
 
         return self._steadily(listed)
 
     def diff(self, version: int) -> list[Difference]:
         """What a version changed, with the values before and after."""
+        _check_version(version, "version")
         return self._steadily(partial(differences, version=version))
 
     aexists, aversions, achanges, adiff = twin(exists), twin(versions), twin(changes), twin(diff)
@@ -252,8 +256,13 @@ class State:
         parts = transfer.exported(self._snapshot(version)._source, receipts, salvage)
         if isinstance(file, str | os.PathLike):
             transfer.write_file(file, parts)
-        else:
+        elif hasattr(file, "writelines") and not hasattr(file, "encoding"):
             file.writelines(parts)
+        else:
+            raise InvalidValueError(
+                f"file must be a path or a binary file, not {type(file).__name__}. "
+                "Open a file with 'wb'."
+            )
 
     aexport_to = twin(export_to)
 
@@ -297,6 +306,11 @@ def checked_seconds(value: float, name: str) -> float:
     if not isinstance(value, int | float) or not value >= 0:
         raise InvalidValueError(f"{name} must be a number of seconds from 0 up, not {value!r}.")
     return min(value, 1e9)
+
+
+def _check_version(value: object, name: str) -> None:
+    if type(value) is not int:
+        raise InvalidValueError(f"{name} must be a version's number, not {value!r:.80}.")
 
 
 def _refuse_in_workflow(name: str) -> None:

@@ -13,6 +13,7 @@ from perdure.ids import checked_id, new_id
 from perdure.log import Log, Query
 from perdure.plain import JsonObject
 from perdure.session.handle import Session
+from perdure.store.arguments import checked_limit, checked_prefix, require
 from perdure.waiting import Work, block, twin, wait
 from perdure.workflows import launch
 from perdure.workflows.budget import Budget
@@ -160,10 +161,14 @@ class Runs:
         """The most recently changed first. For the next page, pass the last one as `after`."""
         if status not in (None, *STATUSES, "damaged"):
             raise InvalidValueError(f"status must be one of {', '.join(STATUSES)}, not {status!r}.")
+        require(isinstance(workflow, str | None), "workflow", "a workflow's name", workflow)
+        require(isinstance(parent, str | None), "parent", "a run's id", parent)
+        require(isinstance(after, RunSummary | None), "after", "a listed run", after)
+        limit = checked_limit(limit)
         is_open = status in ("running", "interrupted")  # only a lease tells these apart
         wanted = {"workflow": workflow, "session": _links(session).get("session"), "parent": parent}
         query = Query(
-            prefix=prefix,
+            prefix=checked_prefix(prefix),
             statuses=["running", "interrupted"] if is_open else [status] if status else [],
             metadata={name: value for name, value in wanted.items() if value is not None},
             after=(after.updated, after.id) if after else None,

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
-from perdure.errors import InvalidValueError, NotFoundError
+from perdure.errors import NotFoundError
 from perdure.ids import new_id
 from perdure.log import Log, Query, Summary
 from perdure.plain import JsonObject, to_plain
@@ -15,6 +15,7 @@ from perdure.session.context import Projectors
 from perdure.session.fold import SESSIONS
 from perdure.session.handle import Session
 from perdure.session.handle.base import checked_count, checked_metadata, lease_name
+from perdure.store.arguments import checked_limit, checked_prefix, require
 from perdure.waiting import twin
 
 Status = Literal["idle", "running", "interrupted", "waiting", "failed", "damaged"]
@@ -59,13 +60,13 @@ class Sessions:
         if metadata is not None:
             header["metadata"] = checked_metadata(metadata)
         if cwd is not None:
-            _require(isinstance(cwd, str | os.PathLike), "cwd", "a path", cwd)
+            require(isinstance(cwd, str | os.PathLike), "cwd", "a path", cwd)
             header["cwd"] = os.fsdecode(cwd)
         if projectors is not None:
             are_functions = isinstance(projectors, Mapping) and all(
                 map(callable, projectors.values())
             )
-            _require(are_functions, "projectors", "a mapping of functions", projectors)
+            require(are_functions, "projectors", "a mapping of functions", projectors)
         if not create and journal.read().position is None:
             raise NotFoundError(f"There is no session {id!r} in {self.log.location}.")
         return Session(journal, header=header, projectors=projectors)
@@ -81,14 +82,13 @@ class Sessions:
         limit: int | None = None,
     ) -> list[SessionSummary]:
         """The most recently changed first. For the next page, pass the last one as `after`."""
-        _require(status in (None, *STATUSES), "status", f"one of {', '.join(STATUSES)}", status)
-        _require(isinstance(prefix, str), "prefix", "text", prefix)
-        _require(isinstance(after, SessionSummary | None), "after", "a listed session", after)
-        limit = None if limit is None else checked_count(limit, "limit")
+        require(status in (None, *STATUSES), "status", f"one of {', '.join(STATUSES)}", status)
+        require(isinstance(after, SessionSummary | None), "after", "a listed session", after)
+        limit = checked_limit(limit)
         # Only a lease tells these two apart, so storage cannot count them for us.
         is_open = status in ("running", "interrupted")
         query = Query(
-            prefix=prefix,
+            prefix=checked_prefix(prefix),
             statuses=["running"] if is_open else [status] if status else [],
             metadata={} if metadata is None else checked_metadata(metadata),
             since=checked_count(since, "since"),
@@ -124,8 +124,3 @@ class Sessions:
 
     asession = twin(session)
     asessions = twin(sessions)
-
-
-def _require(is_right: bool, name: str, wanted: str, value: object) -> None:
-    if not is_right:
-        raise InvalidValueError(f"`{name}` must be {wanted}, not {value!r:.80}.")

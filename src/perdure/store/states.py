@@ -13,6 +13,7 @@ from perdure.state.fold import STATES
 from perdure.state.handle import checked_seconds
 from perdure.state.layout import declared
 from perdure.state.transaction import Options, new_header, seeded
+from perdure.store.arguments import checked_limit, checked_prefix
 from perdure.waiting import twin
 
 
@@ -52,7 +53,8 @@ class States:
 
     def states(self, *, prefix: str = "", limit: int | None = None) -> list[Summary]:
         """The stored states, last changed first. `details` has version, oldest and commands."""
-        return self.log.summaries(STATES, Query(prefix=prefix, limit=limit))
+        query = Query(prefix=checked_prefix(prefix), limit=checked_limit(limit))
+        return self.log.summaries(STATES, query)
 
     def import_state(
         self,
