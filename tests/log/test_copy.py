@@ -176,10 +176,10 @@ def test_a_stream_that_fails_midway_is_reported_and_the_rest_is_copied(store, ta
     stream = write(store.log, "bad", {"text": "one"}).stream
     page = type(stream).page
 
-    def failing(self, position, seq, size):
+    def failing(self, position, seq, size, **options):
         if self.where == stream.where and seq:
             raise StorageError("Input/output error")
-        return page(self, position, seq, size)
+        return page(self, position, seq, size, **options)
 
     monkeypatch.setattr(type(stream), "page", failing)
     assert outcomes(store, target) == {"bad": "failed", "good": "copied"}

@@ -73,8 +73,9 @@ def _with_histories(data: Json, value: Any) -> Any:
     if isinstance(value, DraftHistory):
         return value if same(data, to_plain(value)) else data
     if type(data) is dict:
-        part = value.get if isinstance(value, Mapping) else lambda key: getattr(value, key, None)
-        return {key: _with_histories(item, part(key)) for key, item in data.items()}
+        if not isinstance(value, Mapping):
+            value = {key: getattr(value, key, None) for key in data}
+        return {key: _with_histories(item, value.get(key)) for key, item in data.items()}
     if type(data) is list and isinstance(value, Sequence) and len(value) == len(data):
         return list(map(_with_histories, data, value))
     return data
