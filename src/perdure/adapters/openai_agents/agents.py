@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from copy import copy
 from typing import Any, TypeVar
+from weakref import ref
 
 from agents import (
     Agent,
@@ -94,6 +95,9 @@ class _Copier:
 
         handoff = copy(original)
         handoff.on_invoke_handoff = invoke
+        # `RunState.from_json` finds its agents by this reference, which has no public name.
+        if original._agent_ref and isinstance(target := original._agent_ref(), Agent):
+            handoff._agent_ref = ref(self.agent(target))
         return handoff
 
     def _tool(self, original: Tool) -> Tool:
