@@ -60,3 +60,50 @@ def test_a_state_that_is_restored_after_a_handoff_goes_on_in_steps(store):
     triage = durable(agent("triage", call("transfer_to_billing", "h"), handoffs=[handoff(billing)]))
     assert replayed(store, lambda: approving(triage)) == "done"
     assert len(keys) == 1
+
+
+def boss_of(clerk, *calls, **options):
+    replies = [call("clerk", id, input="go") for id in calls or ["s1"]]
+    return durable(agent("boss", *replies, DONE, tools=[clerk.as_tool("clerk", "Pays", **options)]))
+
+
+async def output_of(first):
+    return (await Runner.run(first, "go")).final_output
+
+
+@pytest.mark.parametrize("options", [{}, {"on_stream": lambda event: None}])
+def test_each_call_of_an_agent_that_is_a_tool_has_its_own_key(store, options):
+    calls = call("pay", amount=1) + call("pay", "c2", amount=2), call("pay", "c3", amount=1)
+    boss = boss_of(durable(agent("clerk", *calls, DONE, tools=[paying(keys := [])])), **options)
+    assert replayed(store, lambda: output_of(boss)) == "done"
+    assert len(keys) == len(set(keys)) == 3
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_an_approval_within_an_agent_that_is_a_tool_is_replayed(store, as_json):
+    pay = paying(keys := [], needs_approval=True)
+    boss = boss_of(durable(agent("clerk", call("pay", amount=1), DONE, tools=[pay])))
+    assert replayed(store, lambda: approving(boss, as_json=as_json)) == "done"
+    assert len(keys) == 1
+
+
+def test_an_agent_that_is_a_tool_must_be_durable():
+    with pytest.raises(perdure.InvalidValueError, match=r"durable\(agent\).as_tool"):
+        boss_of(agent("clerk"))
+
+
+def test_a_repeat_of_an_agent_that_failed_midway_waits_for_approval(store):
+    calls = call("pay", amount=1), call("pay", "c2", amount=1)
+    clerk = durable(agent("clerk", *calls, tools=[paying(keys := [])]))
+    boss = boss_of(clerk, "s1", "s2", max_turns=1)
+
+    @perdure.workflow
+    async def answer() -> str:
+        return await output_of(boss)
+
+    run = store.submit(answer)
+    store.worker(answer).run(until_idle=True)
+    assert run.status == "waiting"
+    run.signal("repeat clerk", False)
+    assert store.run(answer, id=run.id) == "done"
+    assert len(keys) == 1

@@ -34,6 +34,14 @@ class _Doubts:
         self.fresh: dict[str, str] = {}
         self.told: dict[str, str] = {}  # a model has been asked since, so it may repeat them
 
+    async def approved(self, name: str, call: str) -> str | None:
+        """The key of the call that this one repeats, if any, once a person has allowed that."""
+        earlier = self.told.pop(call, None)
+        if earlier and await await_signal(f"repeat {name}") is not True:
+            self.told[call] = earlier
+            raise NotRepeated(f"The call of {name} may have had its effect, and was not repeated.")
+        return earlier
+
 
 _doubts: WeakKeyDictionary[object, _Doubts] = WeakKeyDictionary()
 
@@ -88,10 +96,8 @@ class Tools:
         if name in self._safe:
             return await acall_step(name, arguments, body, replay="safe")
         doubts, call = _doubts_here(), fingerprint([name, arguments])
-        recover, earlier = recording(self._recover.get(name), dump), doubts.told.pop(call, None)
-        if earlier and not recover and await await_signal(f"repeat {name}") is not True:
-            doubts.told[call] = earlier
-            raise NotRepeated(f"The call of {name} may have had its effect, and was not repeated.")
+        recover = recording(self._recover.get(name), dump)
+        earlier = doubts.told.pop(call, None) if recover else await doubts.approved(name, call)
 
         async def ask(key: str) -> Json:
             return await _called(recover, earlier or key) if recover else None
@@ -112,6 +118,18 @@ class Tools:
         except Exception as error:
             if key := getattr(error, _KEY, None):
                 doubts.fresh[call] = key
+            raise
+
+    async def steps(self, name: str, arguments: Json, body: Callable[[], Awaitable[Any]]) -> Any:
+        """A tool that is made of steps. If it raises, some of them may have had their effect."""
+        if name in self._safe:
+            return await body()
+        doubts, call = _doubts_here(), fingerprint([name, arguments])
+        await doubts.approved(name, call)
+        try:
+            return await body()
+        except Exception:
+            doubts.fresh[call] = call  # it has no key, since each of its steps has one
             raise
 
 

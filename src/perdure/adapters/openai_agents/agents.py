@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from typing import Any, TypeVar
 from weakref import ref
 
@@ -110,6 +111,7 @@ class _Copier:
             return original  # it runs at the provider, within the model's step
         if original.on_invoke_tool in step_invokers:
             return original
+        is_agent = _is_durable_agent(original)
         # The SDK would turn an exception into a result, and the step has to know of it.
         raising = set_function_tool_failure_error_function(copy(original), None)
 
@@ -117,15 +119,18 @@ class _Copier:
             return _recorded(output, original)
 
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+            name, parsed = original.qualified_name, _parsed(arguments)
+            run = partial(raising.on_invoke_tool, context, arguments)
+
             async def body() -> Json:
-                return dump(await raising.on_invoke_tool(context, arguments))
+                return dump(await run())
 
             if not in_workflow():
                 return await original.on_invoke_tool(context, arguments)
             try:
-                return await self._tools.step(
-                    original.qualified_name, _parsed(arguments), body, dump, (ModelBehaviorError,)
-                )
+                if is_agent:
+                    return await self._tools.steps(name, parsed, run)
+                return await self._tools.step(name, parsed, body, dump, (ModelBehaviorError,))
             except Exception as error:
                 told = await maybe_invoke_function_tool_failure_error_function(
                     function_tool=original, context=context, error=error
@@ -138,6 +143,17 @@ class _Copier:
         tool.on_invoke_tool = invoke
         step_invokers.add(invoke)
         return tool
+
+
+def _is_durable_agent(tool: FunctionTool) -> bool:
+    """`as_tool` keeps its agent in a closure, where no copy can take its place."""
+    agent = tool._agent_instance
+    if agent is not None and not isinstance(agent.model, RecordedModel):
+        raise InvalidValueError(
+            f"The tool {tool.name} runs the agent {agent.name}, whose calls are not steps. "
+            "Make the tool with `durable(agent).as_tool(...)`."
+        )
+    return agent is not None
 
 
 def _parsed(arguments: str) -> Json:
