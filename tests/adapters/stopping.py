@@ -2,6 +2,7 @@
 
 import pytest
 
+import perdure
 from perdure.adapters import steps
 
 
@@ -20,3 +21,20 @@ def stop_after_storage(monkeypatch, run):
     with monkeypatch.context() as patch, pytest.raises(Stop):
         patch.setattr(steps, "offload", stopping)
         run()
+
+
+def replayed(store, work):
+    """What `work` gives in a workflow, which must be what it gives in a replay."""
+    seen = []
+
+    @perdure.workflow
+    async def twice() -> None:
+        seen.append(await work())
+        if len(seen) == 1:
+            raise Stop
+
+    with pytest.raises(Stop):
+        store.run(twice, id="r")
+    store.run(twice, id="r")
+    assert seen[0] == seen[1]
+    return seen[0]

@@ -6,7 +6,7 @@ from agents.testing import ScriptedModel, assistant_message, function_call
 
 import perdure
 from perdure.adapters.openai_agents import durable
-from tests.adapters.stopping import Stop
+from tests.adapters.stopping import Stop, replayed
 
 DONE = [assistant_message("done")]
 
@@ -26,23 +26,6 @@ def paying(keys, **options):
         return "paid"
 
     return pay
-
-
-def replayed(store, work):
-    """What `work` gives in a workflow, which must be what it gives in a replay."""
-    seen = []
-
-    @perdure.workflow
-    async def twice() -> None:
-        seen.append(await work())
-        if len(seen) == 1:
-            raise Stop
-
-    with pytest.raises(Stop):
-        store.run(twice, id="r")
-    store.run(twice, id="r")
-    assert seen[0] == seen[1]
-    return seen[0]
 
 
 async def approving(first, *, as_json=True):
@@ -107,3 +90,24 @@ def test_a_repeat_of_an_agent_that_failed_midway_waits_for_approval(store):
     run.signal("repeat clerk", False)
     assert store.run(answer, id=run.id) == "done"
     assert len(keys) == 1
+
+
+def test_the_calls_of_an_agent_within_a_step_have_keys_that_outlast_a_crash(store):
+    keys, stops = [], [Stop]
+
+    @perdure.step(replay="safe")
+    async def delegate() -> None:
+        calls = [call("pay", f"c{len(keys) + n}", amount=1) for n in range(2)]
+        await output_of(durable(agent("clerk", *calls, DONE, tools=[paying(keys)])))
+        if stops:
+            raise stops.pop()
+
+    @perdure.workflow
+    async def answer() -> None:
+        await delegate()
+
+    with pytest.raises(Stop):
+        store.run(answer, id="r")
+    store.run(answer, id="r")
+    assert keys[0] != keys[1]
+    assert keys[:2] == keys[2:]

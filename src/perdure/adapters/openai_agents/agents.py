@@ -34,6 +34,7 @@ from pydantic_core import to_jsonable_python
 
 from perdure import plain
 from perdure.adapters.items import exact_copy
+from perdure.adapters.nested import own_key
 from perdure.adapters.openai_agents.model import RecordedModel, step_invokers
 from perdure.adapters.steps import Recover, Tools
 from perdure.errors import InvalidValueError
@@ -126,7 +127,8 @@ class _Copier:
                 return dump(await run())
 
             if not in_workflow():
-                return await original.on_invoke_tool(context, arguments)
+                with own_key(name, parsed):
+                    return await original.on_invoke_tool(context, arguments)
             try:
                 if is_agent:
                     return await self._tools.steps(name, parsed, run)

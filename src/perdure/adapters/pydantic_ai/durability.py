@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any
 
+from pydantic_ai import RunContext, ToolCallPart
 from pydantic_ai.durable_exec import (
     JSON_CODEC,
     BaseDurabilityCapability,
@@ -22,6 +23,7 @@ from pydantic_ai.tools import AgentDepsT
 from pydantic_core import to_jsonable_python
 
 from perdure import workflows
+from perdure.adapters.nested import own_key
 from perdure.adapters.steps import NotRepeated, Recover, Tools, model_step, outlined
 from perdure.plain import Json
 from perdure.workflows.errors import Halt
@@ -78,6 +80,12 @@ class PerdureDurability(BaseDurabilityCapability[AgentDepsT]):
 
     def external_event_waiter(self) -> ExternalEventWaiter:
         return _Signals()
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[AgentDepsT], *, call: ToolCallPart, **rest: Any
+    ) -> Any:
+        with own_key(call.tool_name, outlined(call.args_as_dict())):
+            return await super().wrap_tool_execute(ctx, call=call, **rest)
 
 
 class _Steps(JournalCallableOperationBackend[dict[str, Any]]):

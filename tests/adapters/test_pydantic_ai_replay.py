@@ -1,0 +1,53 @@
+"""What a replay makes of delegates, output functions, forks and arguments' defaults."""
+
+import pytest
+from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
+
+import perdure
+from perdure.adapters.pydantic_ai import PerdureDurability
+from tests.adapters.stopping import Stop
+
+
+def agent(*replies, safe=(), recover=None, **options):
+    """Each reply is a text, or a tool's name and arguments."""
+
+    def model(messages, _):
+        reply = replies[sum(message.kind == "response" for message in messages)]
+        return ModelResponse([TextPart(reply) if isinstance(reply, str) else ToolCallPart(*reply)])
+
+    durability = PerdureDurability(safe=safe, recover=recover)
+    return Agent(FunctionModel(model), name="a", capabilities=[durability], **options)
+
+
+async def output_of(agent):
+    return (await agent.run("go")).output
+
+
+def workflow_of(agent):
+    @perdure.workflow
+    async def answer() -> None:
+        await agent.run("go")
+
+    return answer
+
+
+def test_the_calls_of_a_delegate_have_keys_that_outlast_a_crash(store):
+    keys, stops = [], [Stop]
+
+    def pay(amount: int) -> None:
+        keys.append(perdure.current().key)
+
+    clerk = agent(*[("pay", {"amount": amount}) for amount in (1, 2, 1)], "paid", tools=[pay])
+
+    async def delegate() -> None:
+        await clerk.run("go")
+        if stops:
+            raise stops.pop()
+
+    answer = workflow_of(agent(("delegate", {}), "done", tools=[delegate], safe=["delegate"]))
+    with pytest.raises(Stop):
+        store.run(answer, id="r")
+    store.run(answer, id="r")
+    assert len(set(keys)) == 3
+    assert keys[:3] == keys[3:]
