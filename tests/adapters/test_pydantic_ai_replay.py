@@ -1,12 +1,15 @@
 """What a replay makes of delegates, output functions, forks and arguments' defaults."""
 
+from uuid import UUID, uuid4
+
 import pytest
+from pydantic import BaseModel, Field
 from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
 import perdure
 from perdure.adapters.pydantic_ai import PerdureDurability
-from tests.adapters.stopping import Stop
+from tests.adapters.stopping import Stop, replayed
 
 
 def agent(*replies, safe=(), recover=None, **options):
@@ -51,3 +54,19 @@ def test_the_calls_of_a_delegate_have_keys_that_outlast_a_crash(store):
     store.run(answer, id="r")
     assert len(set(keys)) == 3
     assert keys[:3] == keys[3:]
+
+
+class Order(BaseModel):
+    amount: int
+    id: UUID = Field(default_factory=uuid4)
+
+
+def test_an_argument_with_a_fresh_default_is_the_same_call_in_a_replay(store):
+    paid = []
+
+    def pay(order: Order, note: str) -> None:
+        paid.append(order)
+
+    clerk = agent(("pay", {"order": {"amount": 1}, "note": ""}), "done", tools=[pay])
+    assert replayed(store, lambda: output_of(clerk)) == "done"
+    assert len(paid) == 1

@@ -1,6 +1,7 @@
 """Pydantic AI's durable execution, with a workflow's steps as its units."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -25,11 +26,14 @@ from pydantic_core import to_jsonable_python
 from perdure import workflows
 from perdure.adapters.nested import own_key
 from perdure.adapters.steps import NotRepeated, Recover, Tools, model_step, outlined
-from perdure.plain import Json
+from perdure.plain import Json, JsonObject
 from perdure.workflows.errors import Halt
 
 # A plain result is recorded as itself, so that a person can give one. Any other is under this.
 _OUTCOME = "pydantic_ai.outcome"
+
+# A call's arguments as the model sent them. Validation may add defaults that differ in a replay.
+_as_sent: ContextVar[JsonObject | None] = ContextVar("perdure_arguments", default=None)
 
 
 class _TimedOut(Exception):
@@ -84,8 +88,12 @@ class PerdureDurability(BaseDurabilityCapability[AgentDepsT]):
     async def wrap_tool_execute(
         self, ctx: RunContext[AgentDepsT], *, call: ToolCallPart, **rest: Any
     ) -> Any:
-        with own_key(call.tool_name, outlined(call.args_as_dict())):
-            return await super().wrap_tool_execute(ctx, call=call, **rest)
+        token = _as_sent.set(arguments := outlined(call.args_as_dict()))
+        try:
+            with own_key(call.tool_name, arguments):
+                return await super().wrap_tool_execute(ctx, call=call, **rest)
+        finally:
+            _as_sent.reset(token)
 
 
 class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
@@ -107,7 +115,9 @@ class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
     ) -> object:
         match operation_id:
             case ToolsetCallToolId():
-                return await self._call_tool(cache_key[0], cache_key[1], body)
+                sent = _as_sent.get()
+                arguments = outlined(cache_key[1]) if sent is None else sent
+                return await self._call_tool(cache_key[0], arguments, body)
             case CapabilityOperationId(capability_id=capability, operation=operation):
                 # It may be anything, a shell command included, so it counts as a tool.
                 replay = self._tools.replay(f"{capability}.{operation}")
@@ -117,7 +127,7 @@ class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
         return await workflows.acall_step(name, None, body, replay="safe")
 
     async def _call_tool(
-        self, tool: str, arguments: Any, body: Callable[[], Awaitable[Any]]
+        self, tool: str, arguments: Json, body: Callable[[], Awaitable[Any]]
     ) -> object:
         async def run() -> Json:
             outcome = await body()
@@ -129,7 +139,7 @@ class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
             return outcome["result"] if is_plain else {_OUTCOME: outcome}
 
         try:
-            recorded = await self._tools.step(tool, outlined(arguments), run, to_jsonable_python)
+            recorded = await self._tools.step(tool, arguments, run, to_jsonable_python)
         except _TimedOut as error:
             return error.args[0]
         except NotRepeated as error:
