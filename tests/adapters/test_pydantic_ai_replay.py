@@ -8,7 +8,7 @@ from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
 import perdure
-from perdure.adapters.pydantic_ai import PerdureDurability
+from perdure.adapters.pydantic_ai import PerdureConversationStore, PerdureDurability
 from tests.adapters.stopping import Stop, replayed
 
 
@@ -70,3 +70,16 @@ def test_an_argument_with_a_fresh_default_is_the_same_call_in_a_replay(store):
     clerk = agent(("pay", {"order": {"amount": 1}, "note": ""}), "done", tools=[pay])
     assert replayed(store, lambda: output_of(clerk)) == "done"
     assert len(paid) == 1
+
+
+def test_a_fork_has_the_same_id_in_a_replay(store):
+    conversations, talker = PerdureConversationStore(store), agent("one", "two")
+
+    async def fork():
+        await conversations.save(first := await talker.run("go"))
+        forked = await conversations.fork(first.conversation_id)
+        await conversations.save(await talker.run("again", conversation=forked))
+        return forked.conversation_id
+
+    id = replayed(store, fork)
+    assert [m.text for m in store.session(id).messages()] == ["go", "one", "again", "two"]

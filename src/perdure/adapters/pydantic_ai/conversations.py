@@ -10,8 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice, takewhile
+from typing import Any
 
 from pydantic import TypeAdapter
+from pydantic_ai.conversation import Conversation
 from pydantic_ai.conversation_store import (
     ConversationConflict,
     ConversationDetails,
@@ -31,6 +33,7 @@ from perdure.session.branch import SessionView
 from perdure.session.writer import Writer
 from perdure.store import Store
 from perdure.waiting import offload
+from perdure.workflows import in_workflow, uuid
 
 FRAMEWORK = "pydantic-ai"
 HINTS = 10_000
@@ -46,6 +49,16 @@ class PerdureConversationStore(ConversationStore):
         # Entries are asked for by id alone, nearly always one that was handed out just before.
         self._homes: OrderedDict[str, str] = OrderedDict()
         self._mutex = threading.Lock()
+
+    async def fork(
+        self, conversation_id: str, *, new_conversation_id: str | None = None, **options: Any
+    ) -> Conversation:
+        """As in any store. In a workflow, the id that it makes up is the same in each replay."""
+        if new_conversation_id is None and in_workflow():
+            new_conversation_id = str(uuid())
+        return await super().fork(
+            conversation_id, new_conversation_id=new_conversation_id, **options
+        )
 
     async def read_record(self, conversation_id: str) -> ConversationRecord | None:
         note = await storage_step("conversation: read", lambda _: self._note_of(conversation_id))
