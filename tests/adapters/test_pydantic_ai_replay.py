@@ -1,10 +1,20 @@
 """What a replay makes of delegates, output functions, forks and arguments' defaults."""
 
+from contextlib import nullcontext
 from uuid import UUID, uuid4
 
 import pytest
 from pydantic import BaseModel, Field
-from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
+from pydantic_ai import (
+    Agent,
+    ModelResponse,
+    ModelRetry,
+    PromptedOutput,
+    TextOutput,
+    TextPart,
+    ToolCallPart,
+    ToolOutput,
+)
 from pydantic_ai.models.function import FunctionModel
 
 import perdure
@@ -83,3 +93,53 @@ def test_a_fork_has_the_same_id_in_a_replay(store):
 
     id = replayed(store, fork)
     assert [m.text for m in store.session(id).messages()] == ["go", "one", "again", "two"]
+
+
+@pytest.mark.parametrize(
+    ("marked", "reply"),
+    [
+        (lambda send: send, ("final_result", {"text": "x"})),
+        (lambda send: [ToolOutput(send, name="send"), str], ("send", {"text": "x"})),
+        (TextOutput, "x"),
+        (PromptedOutput, '{"text": "x"}'),
+        (
+            lambda send: PromptedOutput([send, Order]),
+            '{"result": {"kind": "send", "data": {"text": "x"}}}',
+        ),
+    ],
+)
+def test_a_replay_calls_no_output_function_again(store, marked, reply):
+    sent = []
+
+    def send(text: str) -> list[Order]:
+        sent.append(Order(amount=1))
+        if len(sent) == 1:
+            raise ModelRetry("once more")
+        return sent[1:]
+
+    clerk = agent(reply, reply, output_type=marked(send))
+
+    async def told():
+        result = await clerk.run("go")
+        return result.output, result.all_messages()[2].parts[0].content
+
+    assert replayed(store, told) == (sent[1:], "once more")
+    assert len(sent) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"safe": ["send"]}, {"recover": {"send": str}}])
+def test_an_output_function_that_was_cut_off_follows_the_rule_for_tools(store, options):
+    keys = []
+
+    async def send(text: str) -> str:
+        keys.append(perdure.current().key)
+        if len(keys) == 1:
+            raise Stop
+        return "sent"
+
+    answer = workflow_of(agent(("final_result", {"text": "x"}), output_type=send, **options))
+    with pytest.raises(Stop):
+        store.run(answer, id="r")
+    with nullcontext() if options else pytest.raises(perdure.UnknownOutcomeError, match="'send'"):
+        store.run(answer, id="r")
+    assert keys == [keys[0]] * (2 if "safe" in options else 1)

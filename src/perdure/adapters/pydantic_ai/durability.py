@@ -20,11 +20,13 @@ from pydantic_ai.durable_exec import (
     ToolsetCallToolId,
     conversation_id_from_run_id,
 )
+from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import AgentDepsT
 from pydantic_core import to_jsonable_python
 
 from perdure import workflows
 from perdure.adapters.nested import own_key
+from perdure.adapters.pydantic_ai.outputs import output_step
 from perdure.adapters.steps import NotRepeated, Recover, Tools, model_step, outlined
 from perdure.plain import Json, JsonObject
 from perdure.workflows.errors import Halt
@@ -94,6 +96,20 @@ class PerdureDurability(BaseDurabilityCapability[AgentDepsT]):
                 return await super().wrap_tool_execute(ctx, call=call, **rest)
         finally:
             _as_sent.reset(token)
+
+    async def wrap_output_process(
+        self,
+        ctx: RunContext[AgentDepsT],
+        *,
+        output_context: OutputContext,
+        output: Any,
+        handler: Callable[[Any], Awaitable[Any]],
+    ) -> Any:
+        # How many partial outputs a stream gives depends on timing, so they can have no places.
+        if not output_context.has_function or ctx.partial_output:
+            return await handler(output)
+        spec = self.agent and self.agent.output_type
+        return await output_step(self._tools, spec, output_context, lambda: handler(output))
 
 
 class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
