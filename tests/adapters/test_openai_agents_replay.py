@@ -1,7 +1,10 @@
 """What a replay makes of handoffs, approvals, agents within agents and typed outputs."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import pytest
-from agents import Agent, Runner, RunState, function_tool, handoff
+from agents import Agent, AgentOutputSchema, Runner, RunState, function_tool, handoff
 from agents.testing import ScriptedModel, assistant_message, function_call
 
 import perdure
@@ -111,3 +114,26 @@ def test_the_calls_of_an_agent_within_a_step_have_keys_that_outlast_a_crash(stor
     store.run(answer, id="r")
     assert keys[0] != keys[1]
     assert keys[:2] == keys[2:]
+
+
+@dataclass
+class Receipt:
+    amount: int
+
+
+@pytest.mark.parametrize(
+    ("returns", "output_type"),
+    [
+        (Receipt, AgentOutputSchema(Any, strict_json_schema=False)),
+        (Any, Receipt),
+        (Any, AgentOutputSchema(Receipt)),
+    ],
+)
+def test_a_tools_output_that_ends_the_run_keeps_its_type(store, returns, output_type):
+    @function_tool
+    def pay(amount: int) -> returns:
+        return Receipt(amount)
+
+    options = {"output_type": output_type, "tool_use_behavior": "stop_on_first_tool"}
+    clerk = durable(agent("clerk", call("pay", amount=1), tools=[pay], **options))
+    assert replayed(store, lambda: output_of(clerk)) == Receipt(1)

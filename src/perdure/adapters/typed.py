@@ -22,7 +22,10 @@ class Types:
         """`value` under the first type that brings it back unchanged, or else None."""
         for name in self._sources:
             with suppress(InvalidValueError):
-                return {_TYPE: name, "value": self._codec(name).dump(value)}
+                codec = self._codec(name)
+                back = codec.load(data := codec.dump(value))
+                if type(back) is type(value) and back == value:  # a codec lets a tuple be a list
+                    return {_TYPE: name, "value": data}
         return None
 
     def load(self, recorded: Json) -> Any:

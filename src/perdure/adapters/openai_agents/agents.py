@@ -9,6 +9,7 @@ from weakref import ref
 
 from agents import (
     Agent,
+    AgentOutputSchema,
     ApplyPatchTool,
     ComputerTool,
     CustomTool,
@@ -37,6 +38,7 @@ from perdure.adapters.items import exact_copy
 from perdure.adapters.nested import own_key
 from perdure.adapters.openai_agents.model import RecordedModel, step_invokers
 from perdure.adapters.steps import Recover, Tools
+from perdure.adapters.typed import Types
 from perdure.errors import InvalidValueError
 from perdure.plain import Json
 from perdure.workflows import in_workflow
@@ -116,12 +118,12 @@ class _Copier:
         # The SDK would turn an exception into a result, and the step has to know of it.
         raising = set_function_tool_failure_error_function(copy(original), None)
 
-        def dump(output: Any) -> Json:
-            return _recorded(output, original)
-
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:
             name, parsed = original.qualified_name, _parsed(arguments)
             run = partial(raising.on_invoke_tool, context, arguments)
+
+            types = _types_of(original, context.agent)
+            dump = partial(_recorded, tool=original, types=types)
 
             async def body() -> Json:
                 return dump(await run())
@@ -132,7 +134,8 @@ class _Copier:
             try:
                 if is_agent:
                     return await self._tools.steps(name, parsed, run)
-                return await self._tools.step(name, parsed, body, dump, (ModelBehaviorError,))
+                harmless = (ModelBehaviorError,)
+                return types.load(await self._tools.step(name, parsed, body, dump, harmless))
             except Exception as error:
                 told = await maybe_invoke_function_tool_failure_error_function(
                     function_tool=original, context=context, error=error
@@ -164,11 +167,22 @@ def _parsed(arguments: str) -> Json:
     return arguments
 
 
-def _recorded(output: Any, tool: FunctionTool) -> Json:
+def _types_of(tool: FunctionTool, agent: object) -> Types:
+    """A tool's output may become the run's, which is then of the agent's `output_type`."""
+    final = getattr(agent, "output_type", None)
+    if isinstance(final, AgentOutputSchema):
+        final = final.output_type
+    return Types({"tool": getattr(tool, "__wrapped__", None), "agent": final})
+
+
+def _recorded(output: Any, tool: FunctionTool, types: Types) -> Json:
     """The output in a form that gives the model just what the output itself would."""
     with suppress(ValueError):
         return exact_copy(output)
     parts = output if isinstance(output, list | tuple) else [output]
-    if tool.output_json_schema or (parts and all(isinstance(part, _RICH) for part in parts)):
+    is_rich = parts and all(isinstance(part, _RICH) for part in parts)
+    if not is_rich and (typed := types.dump(output)):
+        return typed
+    if is_rich or tool.output_json_schema:
         return to_jsonable_python(output, exclude_none=not tool.output_json_schema)
     return str(output)
