@@ -1,5 +1,6 @@
 """What a replay makes of handoffs, approvals, agents within agents and typed outputs."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,3 +138,24 @@ def test_a_tools_output_that_ends_the_run_keeps_its_type(store, returns, output_
     options = {"output_type": output_type, "tool_use_behavior": "stop_on_first_tool"}
     clerk = durable(agent("clerk", call("pay", amount=1), tools=[pay], **options))
     assert replayed(store, lambda: output_of(clerk)) == Receipt(1)
+
+
+@pytest.mark.parametrize("approved", [False, True])
+def test_run_sync_is_refused_before_any_effect(store, approved):
+    pay = paying(keys := [], needs_approval=approved)
+    clerk, start = durable(agent("clerk", call("pay", amount=1), DONE, tools=[pay])), "go"
+    if approved:
+        start = asyncio.run(Runner.run(clerk, "go")).to_state()
+        start.approve(*start.get_interruptions())
+
+    @perdure.workflow
+    def answer() -> None:
+        try:
+            Runner.run_sync(clerk, start)
+        finally:  # the SDK leaves its loop open
+            asyncio.get_event_loop().close()
+            asyncio.set_event_loop(None)
+
+    with pytest.raises(perdure.PerdureError, match="run_sync"):
+        store.run(answer)
+    assert keys == []

@@ -36,7 +36,11 @@ from pydantic_core import to_jsonable_python
 from perdure import plain
 from perdure.adapters.items import exact_copy
 from perdure.adapters.nested import own_key
-from perdure.adapters.openai_agents.model import RecordedModel, step_invokers
+from perdure.adapters.openai_agents.model import (
+    RecordedModel,
+    require_async_workflow,
+    step_invokers,
+)
 from perdure.adapters.steps import Recover, Tools
 from perdure.adapters.typed import Types
 from perdure.errors import InvalidValueError
@@ -131,6 +135,7 @@ class _Copier:
             if not in_workflow():
                 with own_key(name, parsed):
                     return await original.on_invoke_tool(context, arguments)
+            require_async_workflow()  # an approved call comes before any call of the model
             try:
                 if is_agent:
                     return await self._tools.steps(name, parsed, run)

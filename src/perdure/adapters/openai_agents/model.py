@@ -13,9 +13,10 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from perdure.adapters.steps import model_step
-from perdure.errors import InvalidValueError
+from perdure.errors import InvalidValueError, PerdureError
 from perdure.plain import Json
 from perdure.workflows import in_workflow
+from perdure.workflows.replay.branch import current_branch
 
 _USAGE = TypeAdapter(Usage)
 _PLAIN_FIELDS = ("response_id", "request_id", "raw_usage", "checkpoint_reason", "end_turn")
@@ -98,10 +99,24 @@ class RecordedModel(Model):
         await self._model.close()
 
 
+def require_async_workflow() -> None:
+    """The runner makes calls from tasks, which have places only on the workflow's own loop."""
+    if (branch := current_branch()) and asyncio.current_task() not in branch.driver.tasks:
+        branch.stop(
+            PerdureError(
+                f"Run {branch.driver.id!r} runs an agent on an event loop of its own, where a "
+                "replay could not tell its calls apart. Make the workflow `async def`, and use "
+                "`await Runner.run(...)` in place of `Runner.run_sync` or `asyncio.run`."
+            )
+        )
+
+
 def _require_steps(
     system_instructions: Any, input: Any, model_settings: Any, tools: Any, *_: Any, **__: Any
 ) -> None:
     """A recorded reply would make a replay call any other tool again."""
+    if tools:
+        require_async_workflow()
     for tool in tools:
         if isinstance(tool, FunctionTool) and tool.on_invoke_tool not in step_invokers:
             raise InvalidValueError(
