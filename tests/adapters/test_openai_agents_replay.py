@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytest
-from agents import Agent, AgentOutputSchema, Runner, RunState, function_tool, handoff
+from agents import Agent, AgentOutputSchema, Runner, RunState, Usage, function_tool, handoff
 from agents.testing import ScriptedModel, assistant_message, function_call
 
 import perdure
@@ -159,3 +159,27 @@ def test_run_sync_is_refused_before_any_effect(store, approved):
     with pytest.raises(perdure.PerdureError, match="run_sync"):
         store.run(answer)
     assert keys == []
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_budget_stops_an_agent_that_a_tool_runs(store, streamed):
+    replies = [call("pay", f"c{n}", amount=n) for n in range(5)]
+    model = ScriptedModel([*replies, DONE], default_usage=Usage(requests=1, total_tokens=100))
+    clerk = durable(Agent(name="clerk", model=model, tools=[paying(keys := [])]))
+
+    @function_tool
+    async def delegate() -> None:
+        if streamed:
+            assert [event async for event in Runner.run_streamed(clerk, "go").stream_events()]
+        else:
+            await Runner.run(clerk, "go")
+
+    @perdure.workflow
+    async def answer() -> str:
+        return await output_of(durable(agent("boss", call("delegate"), DONE, tools=[delegate])))
+
+    with pytest.raises(perdure.RunFailedError, match="used 200 tokens"):
+        store.run(answer, id="r", budget=perdure.Budget(tokens=200))
+    assert len(keys) == 2
+    with pytest.raises(perdure.UnknownOutcomeError, match="'delegate'"):
+        store.run(answer, id="r", budget=perdure.Budget(tokens=10_000))

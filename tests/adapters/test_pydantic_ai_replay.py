@@ -15,7 +15,7 @@ from pydantic_ai import (
     ToolCallPart,
     ToolOutput,
 )
-from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
 import perdure
 from perdure.adapters.pydantic_ai import PerdureConversationStore, PerdureDurability
@@ -143,3 +143,30 @@ def test_an_output_function_that_was_cut_off_follows_the_rule_for_tools(store, o
     with nullcontext() if options else pytest.raises(perdure.UnknownOutcomeError, match="'send'"):
         store.run(answer, id="r")
     assert keys == [keys[0]] * (2 if "safe" in options else 1)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_budget_stops_a_delegate(store, streamed):
+    asked = []
+
+    def look() -> None:
+        asked.append(store.get_run("r").info().tokens)
+
+    async def calls(*_):
+        yield {0: DeltaToolCall("look", "{}")}
+
+    async def ignore(_, events):
+        assert [event async for event in events]
+
+    clerk = agent(*[("look", {})] * 30, "done", tools=[look])
+    streaming = {"model": FunctionModel(stream_function=calls), "event_stream_handler": ignore}
+
+    async def delegate() -> None:
+        await clerk.run("go", **streaming if streamed else {})
+
+    answer = workflow_of(agent(("delegate", {}), "done", tools=[delegate]))
+    with pytest.raises(perdure.RunFailedError, match="budget of 300"):
+        store.run(answer, id="r", budget=perdure.Budget(tokens=300))
+    assert asked[-2] < 300 <= asked[-1]
+    with pytest.raises(perdure.UnknownOutcomeError, match="'delegate'"):
+        store.run(answer, id="r", budget=perdure.Budget(tokens=10_000))

@@ -11,7 +11,11 @@ from msgspec.structs import replace
 from perdure.effects.current import running
 from perdure.effects.values import fingerprint
 from perdure.plain import Json
+from perdure.waiting import offload
+from perdure.workflows import Spent
 from perdure.workflows.calls.steps import in_step
+from perdure.workflows.replay import spend
+from perdure.workflows.replay.call import Call
 
 _KEYS = UUID(int=0)
 
@@ -36,3 +40,30 @@ def own_key(name: str, arguments: Json) -> Iterator[None]:
         yield
     finally:
         running.reset(token)
+
+
+def check_budget() -> None:
+    """Stop the run, and so cut the step off, if its model must not be asked any more."""
+    if step := _open_step():
+        step.driver.check_limits(spending=True)
+
+
+async def charge(tokens: int) -> None:
+    """Count a model's reply against the budget, as part of the step around it."""
+    if step := _open_step():
+        await offload(_charge, step, tokens)
+
+
+def _charge(step: Call, tokens: int) -> None:
+    driver = step.driver
+    with driver.recorder.mutex:  # a step's total is read and written, maybe by several agents
+        before = driver.fold.spending.get(step.place, Spent())
+        spend.charge(driver, step.place, Spent(before.tokens + tokens, before.cost))
+        driver.recorder.commit()
+    spend.commit_charges(driver)
+
+
+def _open_step() -> Call | None:
+    """A task that a step has started may outlive it."""
+    step = in_step.get()
+    return step if step and running.get() and not (step.is_over or step.driver.has_left) else None

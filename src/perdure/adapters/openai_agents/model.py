@@ -1,7 +1,8 @@
 """A model whose replies are recorded."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, nullcontext
 from functools import cached_property
 from typing import Any, get_args
 from weakref import WeakSet
@@ -12,6 +13,7 @@ from agents.retry import ModelRetryAdvice, ModelRetryAdviceRequest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from perdure.adapters.nested import charge, check_budget
 from perdure.adapters.steps import model_step
 from perdure.errors import InvalidValueError, PerdureError
 from perdure.plain import Json
@@ -55,15 +57,27 @@ class RecordedModel(Model):
             }
 
         if not in_workflow():
-            return await self._model.get_response(*args, **kwargs)
+            check_budget()
+            response = await self._model.get_response(*args, **kwargs)
+            await charge(response.usage.total_tokens)
+            return response
         _require_steps(*args, **kwargs)
         reply = await model_step(self._step, body, lambda reply: reply["usage"]["total_tokens"])
         reply["output"] = Response.model_construct(output=reply["output"]).output
         return ModelResponse(**reply | {"usage": _USAGE.validate_python(reply["usage"])})
 
     def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
-        stream = self._recorded_stream if in_workflow() else self._model.stream_response
+        stream = self._recorded_stream if in_workflow() else self._charged_stream
         return stream(*args, **kwargs)
+
+    async def _charged_stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        check_budget()
+        events = self._model.stream_response(*args, **kwargs)
+        async with aclosing(events) if isinstance(events, AsyncGenerator) else nullcontext():
+            async for event in events:
+                if event.type in _REPLAYED[1:]:
+                    await charge(_tokens_streamed([_dumped(event)]))
+                yield event
 
     async def _recorded_stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         _require_steps(*args, **kwargs)

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
-from pydantic_ai import RunContext, ToolCallPart
+from pydantic_ai import ModelResponse, RunContext, ToolCallPart
 from pydantic_ai.durable_exec import (
     JSON_CODEC,
     BaseDurabilityCapability,
@@ -25,7 +25,7 @@ from pydantic_ai.tools import AgentDepsT
 from pydantic_core import to_jsonable_python
 
 from perdure import workflows
-from perdure.adapters.nested import own_key
+from perdure.adapters.nested import charge, check_budget, own_key
 from perdure.adapters.pydantic_ai.outputs import output_step
 from perdure.adapters.steps import NotRepeated, Recover, Tools, model_step, outlined
 from perdure.plain import Json, JsonObject
@@ -86,6 +86,14 @@ class PerdureDurability(BaseDurabilityCapability[AgentDepsT]):
 
     def external_event_waiter(self) -> ExternalEventWaiter:
         return _Signals()
+
+    async def wrap_model_request(self, ctx: RunContext[AgentDepsT], **rest: Any) -> ModelResponse:
+        if self.in_durable_context:
+            return await super().wrap_model_request(ctx, **rest)
+        check_budget()
+        response = await super().wrap_model_request(ctx, **rest)
+        await charge(response.usage.total_tokens)
+        return response
 
     async def wrap_tool_execute(
         self, ctx: RunContext[AgentDepsT], *, call: ToolCallPart, **rest: Any
