@@ -183,3 +183,16 @@ def test_a_budget_stops_an_agent_that_a_tool_runs(store, streamed):
     assert len(keys) == 2
     with pytest.raises(perdure.UnknownOutcomeError, match="'delegate'"):
         store.run(answer, id="r", budget=perdure.Budget(tokens=10_000))
+
+
+def test_a_step_in_a_handoffs_callback_runs_once(store):
+    paged = []
+
+    @perdure.step
+    async def page_billing() -> None:
+        paged.append("billing")
+
+    to_billing = handoff(agent("billing", DONE), on_handoff=lambda ctx: page_billing())
+    triage = durable(agent("triage", call("transfer_to_billing"), handoffs=[to_billing]))
+    assert replayed(store, lambda: output_of(triage)) == "done"
+    assert paged == ["billing"]
