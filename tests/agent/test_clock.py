@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from perdure import Agent, tool
+from perdure import Agent, Message, tool
 from perdure.testing import call, say, script
 from tests.support.agents import calls, once_then_done
 
@@ -42,6 +42,18 @@ def test_work_beside_a_waiting_call_counts(session, later, order, seconds, error
     later(1000)
     session.approve(pending.id)
     assert agent.resume(session).error_code == error
+
+
+def test_the_wait_for_a_sub_agents_deferred_reply_counts(session, later):
+    def model(request):
+        pending = Message.assistant(stopReason="deferred", deferred={"id": "job"})
+        return say("ready") if request.deferred else pending
+
+    clerk = Agent(model).as_tool("clerk")
+    agent = Agent(once_then_done("clerk", prompt="Go."), tools=[clerk], max_seconds=100)
+    assert agent.run(session, "go").status == "waiting"
+    later(200)
+    assert agent.resume(session).error_code == "max_seconds"
 
 
 def test_time_in_the_queue_does_not_count(session, later):

@@ -261,11 +261,13 @@ def test_an_imported_open_run_is_finished_without_a_repeat(store, ledger, drive)
     assert (ledger.lines, session.in_flight()) == ([], None)
 
 
-def test_a_tool_that_awaits_a_cancelled_task_has_failed(session, drive):
+@pytest.mark.parametrize("is_async", [True, False])
+def test_a_tool_that_awaits_a_cancelled_task_has_failed(session, drive, is_async):
     async def fetch() -> str:
         (task := asyncio.create_task(asyncio.sleep(600))).cancel()
         return await task
 
-    agent = Agent(script(call("fetch"), say("done")), tools=[fetch])
+    fn = tool(name="fetch")(fetch if is_async else lambda: asyncio.run(fetch()))
+    agent = Agent(script(call("fetch"), say("done")), tools=[fn])
     assert drive(agent.run, session, "go").text == "done"
     assert "awaited something that was cancelled" in session.messages()[-2].text

@@ -1,6 +1,8 @@
 """What holds for an agent's own calls holds for its sub-agents' too."""
 
+import asyncio
 import sys
+import threading
 import time
 from dataclasses import dataclass
 
@@ -10,7 +12,7 @@ from pydantic import BaseModel, Field
 import perdure
 from perdure import Agent, BusyError, ConflictError, Message, tool
 from perdure.testing import call, say, script
-from tests.support.agents import calls, die, killed, once_then_done, results
+from tests.support.agents import calls, die, killed, once_then_done, priced, results
 
 
 def at_each_prompt(name, **arguments):
@@ -172,3 +174,45 @@ def test_typed_output_reaches_the_parent_though_it_would_not_come_back(
 ):
     agent = above(Agent(script(call("final_result", **given)), output=output))
     assert (agent.run(session, "go").text, results(session)[0].text) == ("done", shown)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("way", ["run", "resume"])
+def test_an_agent_that_lacks_the_sub_agent_closes_it_and_keeps_the_doubt(
+    store, session, ledger, way, depth
+):
+    pay = tool(name="pay")(lambda: ledger.add("paid") or die())
+    agent = above(Agent(at_each_prompt("pay"), tools=[pay]), depth)
+    killed(lambda: agent.run(session, "go"))
+    other = Agent(lambda request: "Hello.")
+    assert (other.run(session, "Hi") if way == "run" else other.resume(session)).text == "Hello."
+    assert {each.status for each in store.sessions()} == {"idle"}
+    assert [each.reason for each in agent.run(session, "again").pending] == ["unknown_outcome"]
+    assert ledger.lines == ["paid"]
+
+
+def test_a_budget_that_stops_one_sub_agent_lets_anothers_tool_finish(store, ledger):
+    has_begun = threading.Event()
+
+    async def pay(who: str) -> str:
+        if who == "slow":
+            has_begun.set()
+            await asyncio.sleep(0.5)
+        else:
+            await asyncio.to_thread(has_begun.wait, 60)
+        return ledger.add(who)
+
+    def model(request):
+        last = request.messages[-1]
+        return priced(call("pay", who=last.text) if last.role == "user" else say("done"))
+
+    both = priced(calls(call("clerk", prompt="quick"), call("clerk", prompt="slow")))
+    agent = Agent(script(both, say("done")), tools=[Agent(model, tools=[pay]).as_tool("clerk")])
+
+    @perdure.workflow
+    def job() -> str:
+        return agent.run(None, "go").text
+
+    with pytest.raises(perdure.RunFailedError):
+        store.run(job, budget=perdure.Budget(tokens=300))
+    assert ledger.lines == ["quick", "slow"]

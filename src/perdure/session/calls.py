@@ -18,6 +18,7 @@ class Call(msgspec.Struct, frozen=True):
     held: JsonObject | None = None  # why it waits for a person
     decision: JsonObject | None = None
     child_waits: bool = False  # it runs a sub-agent, which is waiting
+    child_polls: bool = False  # for a deferred reply, which takes time of the run's own
     in_doubt: bool = False  # its start may have been in a torn commit
     is_untouched: bool = False  # its driver was stopped between the intent and the work
 

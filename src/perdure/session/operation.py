@@ -153,7 +153,8 @@ class Operation(msgspec.Struct):
 
     def _park_if_waiting(self, now: int) -> None:
         if self.parked_at is None and self.is_waiting():
-            self.parked_at = now
+            if not any(call.child_polls for call in self.open_calls()):
+                self.parked_at = now
 
     def _unpark(self, now: int) -> None:
         if self.parked_at is not None:
@@ -183,7 +184,7 @@ class Operation(msgspec.Struct):
             if name == "rerun":
                 call = replace(call, reruns=call.reruns + 1, is_untouched=False)
             elif name == "child":
-                call = replace(call, child_waits=data["waits"])
+                call = replace(call, child_waits=data["waits"], child_polls=bool(data.get("polls")))
             else:
                 call = replace(call, **{name: data})
             self._set(call)

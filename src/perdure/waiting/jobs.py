@@ -1,5 +1,6 @@
 """What a `Work` generator can wait for."""
 
+import sys
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
 from contextvars import Context, copy_context
@@ -99,10 +100,19 @@ class Job(Bell):
         try:
             self.value = self.context.run(self.fn)
         except BaseException as error:
-            self.error = error
+            self.error = self._as_failure(error) if self.started else error
         if type(self.value) is not str and isawaitable(self.value):  # a def that wraps an async def
             self.awaits = True
             self._schedule(lambda: self.value)
+
+    def _as_failure(self, error: BaseException) -> BaseException:
+        """A cancellation that nobody here asked for is the function's own, and not a Ctrl-C."""
+        asyncio = sys.modules.get("asyncio")
+        if self.stop.rung or self.nested or not (asyncio and type(error) is asyncio.CancelledError):
+            return error
+        failure = RuntimeError("It awaited something that was cancelled.")
+        failure.__cause__ = error
+        return failure
 
     def _end(self) -> None:
         if not self.awaits:
@@ -122,13 +132,8 @@ class Job(Bell):
             if self.stop.rung:
                 raise asyncio.CancelledError
             self.value = await fn()
-        except asyncio.CancelledError as error:
-            self.error = error
-            if not (self.stop.rung or self.nested or (task and task.cancelling())):
-                self.error = RuntimeError("It awaited something that was cancelled.")
-                self.error.__cause__ = error
         except BaseException as error:
-            self.error = error
+            self.error = error if task and task.cancelling() else self._as_failure(error)
         self.ring()
 
 

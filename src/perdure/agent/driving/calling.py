@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perdure.agent.driving import strays
 from perdure.agent.driving.delegating import Delegation, report
@@ -22,6 +22,9 @@ from perdure.session.totals import Usage
 from perdure.session.writer import Writer
 from perdure.waiting import Job, Work
 
+if TYPE_CHECKING:
+    from perdure.agent.agent import Agent
+
 
 class Calling:
     """Each of its collections is by the call's index in its reply."""
@@ -29,7 +32,7 @@ class Calling:
     def __init__(self, scene: Scene) -> None:
         self._scene, self._tools = scene, scene.agent.tools
         self.jobs: dict[int, Job] = {}
-        self.failure: Exception | None = None  # a sub-agent's, to raise when no call is running
+        self.failure: BaseException | None = None  # a sub-agent's, to raise when no call is running
         self._runs: dict[int, Run] = {}
         self._spans: dict[int, Span] = {}
         self._interrupted: set[int] = set()
@@ -37,7 +40,7 @@ class Calling:
     def start(self, run: Run, *, is_alone: bool) -> None:
         scene, index = self._scene, run.index
         call = scene.call(index)
-        job = self._job(run, call, self._tools[call.block["name"]], is_alone)
+        job = self._delegation(run, call) if call.child_id else self._job(run, call, is_alone)
         if scene.span:
             if index not in self._spans:
                 self._spans[index] = scene.span.tool(call.block["name"], call.block["id"])
@@ -45,18 +48,26 @@ class Calling:
         self.jobs[index], self._runs[index] = job, run
         scene.known.running.add(index)
 
-    def _job(self, run: Run, call: Call, tool: Tool[..., Any], is_alone: bool) -> Job:
+    def _delegation(self, run: Run, call: Call) -> Job:
         scene, started = self._scene, call.started or {}
+        scene.known.visited.add(call.index)
+        delegation = Delegation(scene, self._agent_for(call), started)
+        work = delegation.close if run.how == "close" else delegation.run
+        current = scene.current(call.block["name"], key_of(started))
+        job = effect(work, current, awaits=False, inline=False)
+        job.nested = True
+        return job
+
+    def _agent_for(self, call: Call) -> "Agent":
+        """A sub-agent that this agent lacks can only be closed, which any agent can do."""
+        tool = self._tools.get(call.block["name"])
+        return (tool and tool.agent) or self._scene.agent
+
+    def _job(self, run: Run, call: Call, is_alone: bool) -> Job:
+        scene, started, tool = self._scene, call.started or {}, self._tools[call.block["name"]]
         current = scene.current(tool.name, key_of(started), max(call.reruns, 0) + 1)
         if run.how == "rejoin":
             return Job(partial(strays.result, started["resultEntryId"]))
-        if tool.agent:
-            scene.known.visited.add(call.index)
-            delegation = Delegation(scene, tool.agent, started)
-            work = delegation.close if run.how == "close" else delegation.run
-            job = effect(work, current, awaits=False, inline=False)
-            job.nested = True
-            return job
         if run.how == "recover":
             return Job(partial(recovered, tool.policy, current), nested=True, inline=is_alone)
         verdict = scene.known.verdicts.get((call.index, call.decision is not None))
@@ -92,7 +103,7 @@ class Calling:
             if not job.done:
                 continue
             call, how = scene.call(index), self._runs[index].how
-            if isinstance(job.error, Exception) and call.child_id:
+            if job.error and call.child_id:
                 self.failure = self.failure or job.error
                 self._end_span(index, None, job.error)
                 del self.jobs[index]  # the planner still takes it to be running
@@ -115,14 +126,15 @@ class Calling:
     def _outcomes(self, call: Call, job: Job) -> Work[list[Settle]]:
         outcomes: list[Settle] = []
         of_child: list[JsonObject] = []
-        if (agent := self._tools[call.block["name"]].agent) is None:
+        if not call.child_id:
             fields, known = _outcome(job, call.index in self._interrupted)
         elif (result := job.result()).status == "waiting":
             self._end_span(call.index, None, None)
-            return [lambda writer: writer.note("child", call, waits=True)]
+            polls = result.poll_ms is not None
+            return [lambda writer: writer.note("child", call, waits=True, polls=polls)]
         else:
             of_child = outcomes_of(self._scene.session.linked(result.session_id))
-            fields, known = report(agent, call, result, of_child), True
+            fields, known = report(self._agent_for(call), call, result, of_child), True
             outcomes.append(partial(_charge, call, result.usage))
         if hook := self._scene.agent.hooks.after_tool:
             fields = yield from reviewed(self._scene, call, fields, hook)

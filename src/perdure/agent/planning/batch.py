@@ -33,7 +33,7 @@ def plan_calls(writer: Writer, rules: Rules, known: Known, batch: Batch) -> Plan
     for call in batch.open_calls():
         if len(known.running) + len(actions) >= rules.max_parallel_tools:
             break
-        if call.index in known.running or (call.decision and _decided(writer, rules, call)):
+        if call.index in known.running or (call.decision and _decided(writer, call)):
             continue
         if is_held_up and not (call.started or call.decision):
             continue
@@ -63,9 +63,9 @@ def close_calls(writer: Writer, rules: Rules, known: Known) -> Plan:
     actions = list[Action]()
     for call in writer.operation.open_calls():
         tool = rules.tools.get(call.block["name"])
-        if _decided(writer, rules, call):
+        if _decided(writer, call):
             continue
-        if _has_child(rules, call):
+        if call.child_id:
             actions.append(Run(call.index, "close"))
         elif not call.started or (call.is_untouched and "key" not in call.started):
             write_result(writer, call, told("The run was aborted, so this call was not run."))
@@ -84,15 +84,10 @@ def arguments_of(call: Call) -> JsonObject:
     return (call.block.get("arguments") if changed is None else changed) or {}
 
 
-def _has_child(rules: Rules, call: Call) -> bool:
-    tool = rules.tools.get(call.block["name"])
-    return bool(tool and tool.agent and call.child_id)
-
-
-def _decided(writer: Writer, rules: Rules, call: Call) -> bool:
+def _decided(writer: Writer, call: Call) -> bool:
     """Land the result that a person's decision gives, unless a sub-agent must be closed first."""
     decision = call.decision
-    if decision is None or decision["verdict"] == "approve" or _has_child(rules, call):
+    if decision is None or decision["verdict"] == "approve" or call.child_id:
         return False
     if decision["verdict"] == "resolve":
         write_result(writer, call, told(decision["result"], is_error=False))
@@ -104,12 +99,12 @@ def _decided(writer: Writer, rules: Rules, call: Call) -> bool:
 
 def _restart(writer: Writer, rules: Rules, known: Known, call: Call) -> Run | None:
     tool, started = rules.tools.get(call.block["name"]), call.started or {}
-    if _has_child(rules, call):  # a child always resumes
+    if call.child_id:  # a child always resumes
         if call.is_waiting and call.index in known.visited:
             return None
         if call.child_waits or writer.operation.parked_at:
             writer.note("child", call, waits=False)
-        return Run(call.index, "close" if call.is_resolved else "run")
+        return Run(call.index, "run" if tool and tool.agent and not call.is_resolved else "close")
     if tool is None or tool.agent:
         write_unknown(writer, call, "the call was interrupted, and its tool has changed")
         return None
