@@ -7,7 +7,7 @@ from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import InjectedState
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 
 import perdure
 from perdure.adapters.langgraph import PerdureSaver, guard
@@ -160,3 +160,25 @@ def test_a_call_whose_checkpoint_is_not_stored_does_not_run(store, monkeypatch):
     with pytest.raises(perdure.ConflictError, match='durability="exit"'):
         bank.graph.invoke(say("Refund"), THREAD, durability="exit")
     assert bank.keys == []
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"messages": ("assistant", "hi")},
+        [(), {1: ([("a", 1)], [2])}],
+        Command(update=[("messages", ("ai", "hi"))], goto=(Send("b", {"pair": (1, 2)}),)),
+    ],
+)
+def test_tuples_anywhere_in_a_result_stay_tuples(store, result):
+    saver, seen = PerdureSaver(store), []
+    give = saver.guard(lambda: result)
+
+    def node(_):
+        seen.append(give())
+        interrupt("go on?")
+
+    graph = StateGraph(state_with()).add_node(node).add_edge(START, "node").compile(saver)
+    graph.invoke(say("go"), THREAD)
+    graph.invoke(Command(resume=True), THREAD)
+    assert seen == [result, result]

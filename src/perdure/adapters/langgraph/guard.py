@@ -20,8 +20,9 @@ from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 from langgraph.runtime import ExecutionInfo, get_runtime
 
+from perdure.adapters.langgraph.packing import packed, unpacked
 from perdure.adapters.langgraph.thread import GUARD, Thread, Threads
-from perdure.adapters.langgraph.values import is_open, packed, unpacked
+from perdure.adapters.langgraph.values import is_open
 from perdure.adapters.steps import outlined, recording
 from perdure.effects.policy import Policy, may_have_happened
 from perdure.effects.values import fingerprint

@@ -13,7 +13,6 @@ Full pages are gathered into pages of pages, so a list that grows costs what is 
 
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Container, Iterator
-from contextlib import suppress
 from copy import copy
 from typing import Any, TypeAlias
 
@@ -38,7 +37,6 @@ INLINE_LEAF_BYTES = 96
 INLINE_NODE_BYTES = 1024
 SPLIT_DEPTH = 5
 
-_PACKED = "langgraph.value"
 _HUGE = 2**63
 _NUMBERS = {int, float, bool, type(None)}
 
@@ -46,21 +44,6 @@ _NUMBERS = {int, float, bool, type(None)}
 def is_open(serde: SerializerProtocol) -> bool:
     """Another serializer may encrypt or redact, so nothing may be stored behind its back."""
     return type(serde) is JsonPlusSerializer
-
-
-def packed(value: Any, serde: SerializerProtocol) -> Json:
-    """A value that stands alone. Plain data is itself, so that a person can give it too."""
-    if is_open(serde) and not (type(value) is dict and _PACKED in value):
-        with suppress(ValueError):
-            return items.exact_copy(value)
-    return {_PACKED: _spelled(*serde.dumps_typed(value)), "tuple": type(value) is tuple}
-
-
-def unpacked(data: Json, serde: SerializerProtocol) -> Any:
-    if type(data) is not dict or _PACKED not in data:
-        return data
-    value = decode(data[_PACKED], Thread(), serde)
-    return tuple(value) if data["tuple"] else value
 
 
 class Encoder:
@@ -111,7 +94,7 @@ class Encoder:
 
     def whole(self, value: Any) -> Node:
         """A small value that is unlike any other."""
-        return self._as_json(value) or _spelled(*self._serde.dumps_typed(value))
+        return self._as_json(value) or spelled(*self._serde.dumps_typed(value))
 
     def _as_json(self, value: Any) -> JsonObject | None:
         try:
@@ -154,7 +137,7 @@ class Encoder:
         key = xxh3_128_hexdigest(b"%b:%b" % (tag.encode(), data))
         if self._has(key):
             return key
-        node = self._as_json(value) or _spelled(tag, data)
+        node = self._as_json(value) or spelled(tag, data)
         if self._is_open and (outline := messages.outline(value)):
             return self._say(key, outline, value=node) if self._shows else node
         return node if len(data) <= INLINE_LEAF_BYTES else self._keep(key, node)
@@ -167,9 +150,9 @@ class Encoder:
         if self._has(key):
             return key
         if not self._is_open or fields["id"] is None:
-            return self._keep(key, _spelled(*self._serde.dumps_typed(message)))
+            return self._keep(key, spelled(*self._serde.dumps_typed(message)))
         if not self._shows:
-            return _spelled(*self._serde.dumps_typed(message))
+            return spelled(*self._serde.dumps_typed(message))
         if not (stored := self._stored_fields(type(message), fields)):
             return self._leaf(message)
         nameless = messages.key_of(fields | {"id": None}) or key
@@ -214,7 +197,7 @@ def decode(node: Node, thread: Thread, serde: SerializerProtocol) -> Any:
     if "json" in node:
         return node["json"]
     if "serde" in node:
-        return serde.loads_typed((node["serde"][0], b64decode(node["serde"][1])))
+        return loaded(node, serde)
     if "dict" in node:
         return {name: decode(item, thread, serde) for name, item in node["dict"].items()}
     if "named" in node:
@@ -249,8 +232,12 @@ def _stored(key: str, thread: Thread) -> JsonObject:
     )
 
 
-def _spelled(tag: str, data: bytes) -> JsonObject:
+def spelled(tag: str, data: bytes) -> JsonObject:
     return {"serde": [tag, b64encode(data).decode()]}
+
+
+def loaded(node: JsonObject, serde: SerializerProtocol) -> Any:
+    return serde.loads_typed((node["serde"][0], b64decode(node["serde"][1])))
 
 
 def _carrier_field(value: Any) -> str | None:
