@@ -23,6 +23,7 @@ from langgraph.types import Command, Send, interrupt
 import perdure
 from perdure.adapters.langgraph import PerdureSaver
 from perdure.adapters.langgraph import thread as threads
+from perdure.log import View
 from tests.adapters.graphs import THREAD, delta, say, state_with, tool_agent
 
 CHANNELS = pytest.mark.parametrize(
@@ -317,3 +318,35 @@ def test_memory_is_bounded_over_many_threads(tmp_path, monkeypatch):
         held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/perdure/*")])
         tracemalloc.stop()
     assert sum(trace.size for trace in held.traces) < 6 << 20
+
+
+def test_a_turn_does_not_read_the_history_of_threads_that_outgrow_memory(store, monkeypatch):
+    monkeypatch.setattr(threads, "CACHED_BYTES", 1 << 20)
+    pages, read = View.pages, []
+
+    def counted(*args, **kwargs):
+        for page in pages(*args, **kwargs):
+            read.extend(map(len, page))
+            yield page
+
+    monkeypatch.setattr(View, "pages", counted)
+    graph = StateGraph(Box).add_node("write", lambda state: {"value": state["value"] * 10_000})
+    graph = graph.add_edge(START, "write").compile(PerdureSaver(store))
+    for turn in range(30):
+        for id in "abc":
+            config = {"configurable": {"thread_id": id}}
+            graph.invoke({"value": f"{id}{turn:4}"}, config, durability="sync")
+    assert sum(read) < 90 * 100_000
+    history = [each.values["value"] for each in graph.get_state_history(config) if not each.next]
+    assert history == [f"c{turn:4}" * 10_000 for turn in reversed(range(30))]
+
+
+@CHANNELS
+def test_a_thread_whose_lines_leave_memory_at_every_step_is_the_same(store, channel, monkeypatch):
+    monkeypatch.setattr(threads, "CACHED_BYTES", 0)
+    graph = echo(saver := PerdureSaver(store), channel)
+    for word in "abc":
+        graph.invoke(say(word), THREAD)
+    saver.prune(["t"])
+    graph.invoke(say("d"), THREAD)
+    assert "".join(texts(graph)) == "".join(shown(store)) == "aAbBcCdD"

@@ -72,7 +72,8 @@ class PerdureSaver(BaseCheckpointSaver[str]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         thread_id, namespace = _address(config)
-        with self._threads.reading(thread_id) as thread:
+
+        def find(thread: Thread) -> CheckpointTuple | None:
             id = get_checkpoint_id(config) or thread.latest.get(namespace)
             stored = thread.checkpoint(namespace, id)
             if stored is None or stored.get("hidden"):
@@ -89,6 +90,8 @@ class PerdureSaver(BaseCheckpointSaver[str]):
                     for task, channel, node in _pending(thread, stored)
                 ],
             )
+
+        return self._threads.read(thread_id, find)
 
     def list(
         self,
@@ -124,13 +127,21 @@ class PerdureSaver(BaseCheckpointSaver[str]):
         wanted = (config or {}).get("configurable", {})
         only_ns, only_id = wanted.get("checkpoint_ns"), wanted.get("checkpoint_id") or None
         end = get_checkpoint_id(before) if before else None
-        found = []
-        for thread_id in [wanted["thread_id"]] if "thread_id" in wanted else self._thread_ids():
-            with self._threads.reading(str(thread_id)) as thread:
-                for namespace, id in thread.visible():
-                    if only_ns in (None, namespace) and only_id in (None, id):
-                        if not (end and id >= end) and self._has(thread, (namespace, id), filter):
-                            found.append((id, thread_id, namespace))
+
+        def find(thread: Thread) -> builtins.list[Place]:
+            return [
+                (namespace, id)
+                for namespace, id in thread.visible()
+                if only_ns in (None, namespace) and only_id in (None, id)
+                if not (end and id >= end) and self._has(thread, (namespace, id), filter)
+            ]
+
+        thread_ids = [wanted["thread_id"]] if "thread_id" in wanted else self._thread_ids()
+        found = [
+            (id, thread_id, namespace)
+            for thread_id in thread_ids
+            for namespace, id in self._threads.read(str(thread_id), find)
+        ]
         found.sort(reverse=True)
         return [
             {"configurable": {"thread_id": thread, "checkpoint_ns": ns, "checkpoint_id": id}}
@@ -145,9 +156,10 @@ class PerdureSaver(BaseCheckpointSaver[str]):
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         thread_id, namespace = _address(config)
-        found: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
-        wanted = set(channels)
-        with self._threads.reading(thread_id) as thread:
+
+        def find(thread: Thread) -> dict[str, DeltaChannelHistory]:
+            found: dict[str, DeltaChannelHistory] = {name: {"writes": []} for name in channels}
+            wanted = set(channels)
             id = get_checkpoint_id(config) or thread.latest.get(namespace)
             start = thread.checkpoint(namespace, id)
             for ancestor in thread.ancestors(start) if start else ():
@@ -159,9 +171,11 @@ class PerdureSaver(BaseCheckpointSaver[str]):
                     wanted.remove(channel)
                 if not wanted:
                     break
-        for history in found.values():
-            history["writes"].reverse()
-        return found
+            for history in found.values():
+                history["writes"].reverse()
+            return found
+
+        return self._threads.read(thread_id, find)
 
     # Writing
 
@@ -287,9 +301,8 @@ class PerdureSaver(BaseCheckpointSaver[str]):
 
             return pruned(view, thread, choose(thread), deltas_of)
 
-        with self._threads.reading(thread_id) as current:
-            if choose(current) == set(current.visible()):
-                return
+        if self._threads.read(thread_id, lambda thread: choose(thread) == set(thread.visible())):
+            return
         self._sessions.rewrite(thread_id, change)
         self._threads.forget(thread_id)
 

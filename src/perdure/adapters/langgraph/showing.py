@@ -12,7 +12,6 @@ from langgraph.checkpoint.base import writes_sort_key
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from xxhash import xxh3_64_hexdigest
 
-from perdure import plain
 from perdure.adapters.langgraph.messages import standing_for
 from perdure.adapters.langgraph.thread import Thread
 from perdure.adapters.langgraph.values import Encoder, decode, is_open
@@ -68,8 +67,8 @@ def _written(
     values: Mapping[str, Any], parent: JsonObject | None, thread: Thread, serde: SerializerProtocol
 ) -> Iterator[tuple[str, Any]]:
     """A DeltaChannel has its news only in the parent's writes, which LangGraph stores first."""
-    lines = thread.unshown.get(parent["id"], ()) if parent else ()
-    tasks = {batch["task"]: batch for batch in (plain.decode(line)["data"] for line in lines)}
+    seqs = thread.unshown.get(parent["id"], ()) if parent else ()
+    tasks = {batch["task"]: batch for batch in (thread.lines[seq]["data"] for seq in seqs)}
     for task in sorted(tasks, key=lambda task: writes_sort_key(tasks[task]["path"], task, 0)):
         for index, channel, node in tasks[task]["writes"]:
             if index >= 0 and type(values.get(channel)) is not list:

@@ -7,10 +7,10 @@ writes name values by their keys. The main lane has the messages in the order th
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 from perdure import plain
+from perdure.adapters.langgraph.lines import Lines
 from perdure.adapters.sessions import Sessions
 from perdure.log import Record, lines
 from perdure.plain import JsonObject
@@ -26,10 +26,11 @@ GUARD = "langgraph.guard"
 
 CACHED_BYTES = 48 << 20
 CACHED_THREADS = 1024
+INDEX_BYTES_PER_LINE = 250
 
 
 class Thread:
-    """Lines are kept as bytes: small, and each reader gets a copy."""
+    """The index has the numbers of lines, so it outlasts their bytes."""
 
     def __init__(self) -> None:
         self.mutex = threading.RLock()
@@ -37,28 +38,36 @@ class Thread:
 
     def reset(self, generation: str | None = None) -> None:
         self._generation = generation
-        self.seq = self.size = 0
-        self.values: dict[str, bytes] = {}
+        self.seq = self._index_size = 0
+        self.lines = Lines()
+        self.values: dict[str, int] = {}
         # A message is often written without an id, and gets one on its way into a checkpoint.
         self.unnamed: Counter[str] = Counter()
-        self.unshown: dict[str, list[bytes]] = {}  # writes, until their checkpoint has a child
-        self.checkpoints: dict[str, dict[str, bytes]] = {}  # by namespace and id
+        self.unshown: dict[str, list[int]] = {}  # writes, until their checkpoint has a child
+        self.checkpoints: dict[str, dict[str, int]] = {}  # by namespace and id
         self.hidden: set[tuple[str, str]] = set()  # deleted, but a DeltaChannel builds on them
         self.latest: dict[str, str] = {}
-        self._writes: dict[tuple[str, str], list[bytes]] = {}
+        self._writes: dict[tuple[str, str], list[int]] = {}
         self.namespaces: dict[str, str] = {}  # of each checkpoint
         self.sites: dict[str, JsonObject] = {}  # guarded calls, by where they were made
         self.calls: dict[str, list[JsonObject]] = {}  # and by what they were
         # The root checkpoints that the main lane goes on from: the last, and any turned to since.
         self.anchors: set[str] = set()
 
+    @property
+    def size(self) -> int:
+        return self._index_size + self.lines.size
+
     def catch_up(self, view: SessionView) -> None:
         generation = view.position.generation if view.position else None
         if generation != self._generation or view.seq < self.seq:
             self.reset(generation)
+        self.lines.view = view
         for page in view.pages(self.seq + 1) if view.seq > self.seq else ():
             for line in page:
                 self._take(lines.unpack(line), line)
+            if self.lines.size > CACHED_BYTES:
+                self.lines.drop()
 
     def committed(self, records: list[Record]) -> None:
         """Spares reading back our own commit, which followed the last `catch_up`."""
@@ -67,10 +76,10 @@ class Thread:
                 self._take(record, plain.encode(record))
 
     def _take(self, record: Record, line: bytes) -> None:
-        name, data = record.get("name"), record.get("data", record)
+        name, data, seq = record.get("name"), record.get("data", record), record["seq"]
         if name == CHECKPOINT:
             namespace, id = data["ns"], data["id"]
-            self.checkpoints.setdefault(namespace, {})[id] = line
+            self.checkpoints.setdefault(namespace, {})[id] = seq
             self.namespaces[id] = namespace
             self.unshown.pop(data["parent"], None)
             if data.get("hidden"):
@@ -80,27 +89,29 @@ class Thread:
             if not namespace:
                 self.anchors = {id}
         elif name == WRITES:
-            self._writes.setdefault((data["ns"], data["id"]), []).append(line)
+            self._writes.setdefault((data["ns"], data["id"]), []).append(seq)
             if data.get("unshown"):
-                self.unshown.setdefault(data["id"], []).append(line)
+                self.unshown.setdefault(data["id"], []).append(seq)
             if data.get("turned"):
                 self.anchors.add(data["id"])
         elif name == GUARD:
             self.sites[data["site"]] = data
             self.calls.setdefault(data["call"], []).append(data)
+            self._index_size += 3 * len(line)
         elif key := key_of(record):
-            self.values[key] = line
+            self.values[key] = seq
             if name != VALUE:
                 if "nameless" not in record:
                     self.unnamed[key] += 1
             elif "named" in data["value"]:
                 nameless = data["value"]["named"]
                 self.unnamed[nameless] = max(0, self.unnamed[nameless] - 1)
-        self.seq, self.size = record["seq"], self.size + len(line)
+        self.lines.keep(seq, line)
+        self.seq, self._index_size = seq, self._index_size + INDEX_BYTES_PER_LINE
 
     def checkpoint(self, namespace: str, id: str | None) -> JsonObject | None:
-        line = self.checkpoints.get(namespace, {}).get(id or "")
-        return plain.decode(line)["data"] if line else None
+        seq = self.checkpoints.get(namespace, {}).get(id or "")
+        return self.lines[seq]["data"] if seq else None
 
     def visible(self) -> Iterator[tuple[str, str]]:
         for namespace, ids in self.checkpoints.items():
@@ -115,7 +126,7 @@ class Thread:
             yield (checkpoint := parent)
 
     def writes(self, namespace: str, id: str) -> Iterator[JsonObject]:
-        return (plain.decode(line)["data"] for line in self._writes.get((namespace, id), ()))
+        return (self.lines[seq]["data"] for seq in self._writes.get((namespace, id), ()))
 
 
 def key_of(record: Record) -> str | None:
@@ -131,14 +142,18 @@ class Threads:
         self._size = 0
         self._mutex = threading.Lock()
 
-    @contextmanager
-    def reading(self, id: str) -> Iterator[Thread]:
+    def read(self, id: str, find: Callable[[Thread], T]) -> T:
+        """`find` starts over if another process rewrites the thread under it."""
+
+        def look(view: SessionView) -> T:
+            thread.catch_up(view)
+            return find(thread)
+
         with (thread := self._thread(id)).mutex:
             try:
-                self.sessions.look(id, thread.catch_up)
+                return self.sessions.look(id, look)
             finally:
                 self._used(id, thread)
-            yield thread
 
     def commit(self, id: str, write: Callable[[Thread, Writer], T]) -> T:
         def decide(writer: Writer) -> tuple[T, list[Record]]:
@@ -158,11 +173,25 @@ class Threads:
             return (self._threads.get(id) or self._threads.setdefault(id, (Thread(), 0)))[0]
 
     def _used(self, id: str, thread: Thread) -> None:
+        thread.lines.view = None  # it would keep the stream open
         with self._mutex:
             self._size += thread.size - self._threads.pop(id, (None, 0))[1]
             self._threads[id] = thread, thread.size
+            if self._size > CACHED_BYTES:
+                self._drop_lines()
             while len(self._threads) > (1 if self._size > CACHED_BYTES else CACHED_THREADS):
                 self._size -= self._threads.popitem(last=False)[1][1]
+
+    def _drop_lines(self) -> None:
+        """Lines go first: a turn needs few of them back, but an index needs them all."""
+        for id, (thread, size) in list(self._threads.items()):
+            if thread.lines.size and thread.mutex.acquire(blocking=False):
+                thread.lines.drop()
+                self._size += thread.size - size
+                self._threads[id] = thread, thread.size
+                thread.mutex.release()
+                if self._size <= CACHED_BYTES * 7 // 8:  # so that not every call comes here
+                    return
 
     def forget(self, id: str) -> None:
         with self._mutex:

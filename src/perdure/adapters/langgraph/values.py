@@ -223,8 +223,7 @@ def keys_in(node: Node, thread: Thread, known: Container[str]) -> Iterator[str]:
 
 def _stored(key: str, thread: Thread) -> JsonObject:
     if key in thread.values:
-        line: JsonObject = plain.decode(thread.values[key])
-        return line
+        return thread.lines[thread.values[key]]
     raise DamagedError(
         f"A checkpoint needs the value {key}, which its session lacks. "
         "Go on from an earlier checkpoint, or delete the thread.",
