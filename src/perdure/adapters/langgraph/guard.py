@@ -6,24 +6,27 @@ a later task that repeats a call whose outcome never reached the graph takes ove
 
 import inspect
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial, wraps
+from itertools import count
 from time import monotonic
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any
 
-from langchain_core.tools import InjectedToolArg
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 from langgraph.runtime import ExecutionInfo, get_runtime
 
+from perdure.adapters.langgraph.identity import Identity, identify
+from perdure.adapters.langgraph.matching import closest, undelivered
 from perdure.adapters.langgraph.packing import packed, unpacked
+from perdure.adapters.langgraph.progress import Progress, prefix, run_in
 from perdure.adapters.langgraph.thread import GUARD, Thread, Threads
 from perdure.adapters.langgraph.values import is_open
-from perdure.adapters.steps import outlined, recording
+from perdure.adapters.steps import recording
 from perdure.effects.policy import Policy, may_have_happened
 from perdure.effects.values import fingerprint
 from perdure.errors import ConflictError, InvalidValueError, NotFoundError, ToolError
@@ -32,23 +35,32 @@ from perdure.plain import Json, JsonObject
 from perdure.session.writer import Writer
 from perdure.waiting import Work, block, is_async, pause, wait
 from perdure.workflows import Run, acall_step, call_step, workflow
-from perdure.workflows.fold import RUNS
+from perdure.workflows.control.trace import RunInfo
+from perdure.workflows.fold import FINISHED, RUNS
 
 CHECKPOINT_PATIENCE_SECONDS = 10
 COUNTED_TASKS = 10_000
-
-_SUPPLIED = ("config", "runtime", "store", "writer", "self")
 
 
 class _Raised(BaseException):
     """Leaves the step open, as a crash does: what raised may still have had its effect."""
 
 
-class _Call(NamedTuple):
+class _Call:
     """What the run's step does. It is not stored, so only the graph can drive the run."""
 
-    body: Callable[[], Any]
-    options: dict[str, Any]
+    def __init__(self, progress: Progress, body: Callable[[], Any], options: Any) -> None:
+        self.progress, self.body, self.options = progress, body, options
+        self.raised: list[Exception] = []
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        self.progress.begin()
+        try:
+            yield
+        except ToolError:
+            self.progress.note({"begun": None})
+            raise
 
 
 _call: ContextVar[_Call | None] = ContextVar("perdure_guarded", default=None)
@@ -62,18 +74,24 @@ def _this_call() -> _Call:
 
 @workflow(name="langgraph.guard")
 def _blocking(thread: str, name: str, arguments: Any) -> Any:
-    return call_step(name, arguments, _this_call().body, **_this_call().options)
+    with (call := _this_call()).stepping():
+        result = call_step(name, arguments, call.body, **call.options)
+    call.progress.note({"result": result})
+    return result
 
 
 @workflow(name="langgraph.guard")
 async def _awaited(thread: str, name: str, arguments: Any) -> Any:
-    return await acall_step(name, arguments, _this_call().body, **_this_call().options)
+    with (call := _this_call()).stepping():
+        result = await acall_step(name, arguments, call.body, **call.options)
+    call.progress.note({"result": result})
+    return result
 
 
 class Guard:
     def __init__(self, threads: Threads, serde: SerializerProtocol) -> None:
         self._threads, self._serde, self._store = threads, serde, threads.sessions.store
-        self._counts: OrderedDict[int, tuple[ExecutionInfo, Counter[str]]] = OrderedDict()
+        self._made: OrderedDict[int, tuple[ExecutionInfo, set[str]]] = OrderedDict()
         self._mutex = threading.Lock()
 
     def wrap(self, fn: Callable[..., Any], policy: Policy) -> Any:
@@ -87,118 +105,144 @@ class Guard:
         @wraps(fn)
         def blocking(*args: Any, **kwargs: Any) -> Any:
             def body() -> Json:
-                with _sorting_errors(raised):
+                with _sorting_errors(call.raised), progress.running():
                     return dump(fn(*args, **kwargs))
 
             if (task := _task()) is None:
                 return fn(*args, **kwargs)
-            id, input = block(self._claim(task, fn, args, kwargs))
-            with _calling(_Call(body, options)) as raised:
-                return unpacked(self._store.run(_blocking, *input, id=id), self._serde)
+            progress, input = block(self._claim(task, identify(fn, args, kwargs)))
+            with _calling(call := _Call(progress, body, options)):
+                if input:
+                    self._store.run(_blocking, id=progress.run_id, **input)
+            return unpacked(progress.noted["result"], self._serde)
 
         @wraps(fn)
         async def awaitable(*args: Any, **kwargs: Any) -> Any:
             async def body() -> Json:
-                with _sorting_errors(raised):
+                with _sorting_errors(call.raised), progress.running():
                     return dump(await fn(*args, **kwargs))
 
             if (task := _task()) is None:
                 return await fn(*args, **kwargs)
-            id, input = await wait(self._claim(task, fn, args, kwargs))
-            with _calling(_Call(body, options)) as raised:
-                return unpacked(await self._store.arun(_awaited, *input, id=id), self._serde)
+            progress, input = await wait(self._claim(task, identify(fn, args, kwargs)))
+            with _calling(call := _Call(progress, body, options)):
+                if input:
+                    await self._store.arun(_awaited, id=progress.run_id, **input)
+            return unpacked(progress.noted["result"], self._serde)
 
         return awaitable if is_async(fn) else blocking
 
     def _claim(
-        self, task: ExecutionInfo, fn: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Work[tuple[str, tuple[str, str, Json]]]:
-        """The id and the input of this call's run, which is ready to be driven."""
-        config, name = get_config(), fn.__name__
-        thread_id, checkpoints = str(task.thread_id), config["configurable"]["checkpoint_map"]
-        arguments = outlined(_own_arguments(fn, args, kwargs))
-        call = fingerprint([name, arguments])
-        # A task fixes its state, parts of which are not stored and differ when it runs again.
-        is_node = config["metadata"].get("langgraph_node") == name
-        arguments = {} if is_node else {k: v for k, v in arguments.items() if k != "state"}
-        site = fingerprint([task.checkpoint_ns, task.task_id, name, arguments])
-        record = {
-            "site": f"{site}:{self._ordinal(task, site)}",
-            "call": call,
-            "root": checkpoints.get("", task.checkpoint_id),
-            "checkpoint": task.checkpoint_id,
-            "task": task.task_id,
-        }
+        self, task: ExecutionInfo, call: Identity
+    ) -> Work[tuple[Progress, JsonObject | None]]:
+        """With the input of the call's run, unless the thread has the result already."""
+        thread_id, checkpoints = str(task.thread_id), get_config()["configurable"]["checkpoint_map"]
+        site = fingerprint([task.checkpoint_ns, task.task_id, call.name, call.arguments])
+        made = self._sites_of(task)
 
-        def write(thread: Thread, writer: Writer) -> str | None:
+        def write(thread: Thread, writer: Writer) -> JsonObject | None:
             if not all(id in thread.namespaces for id in checkpoints.values()):
                 return None
-            if record["site"] in thread.sites:
-                return str(thread.sites[record["site"]]["run"])
-            run = self._unsettled(thread, record) or f"{_prefix(thread_id)}{new_id()}"
-            writer.record("extension", name=GUARD, data=record | {"run": run})
-            return run
+            own = {task.checkpoint_id, *checkpoints.values()} & thread.namespaces.keys()
+            record: JsonObject = {
+                "call": call.call,
+                "step": call.step,
+                "labels": call.labels,
+                "root": checkpoints.get("", task.checkpoint_id),
+                "path": {thread.origin(id): id for id in own},
+                "checkpoint": task.checkpoint_id,
+                "task": task.task_id,
+            }
+            length = next(n for n in count() if f"{site}:{n}" not in thread.sites)
+            left = (thread.sites[key] for n in range(length) if (key := f"{site}:{n}") not in made)
+            if found := closest(call.name, record, left):
+                return found
+            earlier = (
+                e for e in undelivered(thread, record) if self._is_owed(thread_id, thread, e)
+            )
+            found = closest(call.name, record, earlier)
+            run = found["run"] if found else f"{prefix(thread_id)}{new_id()}"
+            record |= {"site": f"{site}:{length}", "run": run}
+            writer.record("extension", name=GUARD, data=record)
+            return record
+
+        def claim(_: Thread) -> JsonObject | None:
+            if record := self._threads.commit(thread_id, write):
+                made.add(record["site"])
+            return record
 
         # Were the task's checkpoint lost in a crash, its repeat would come under another id.
         deadline = monotonic() + CHECKPOINT_PATIENCE_SECONDS
-        while (id := self._threads.commit(thread_id, write)) is None:
+        # Reading holds the thread's mutex, so that calls side by side get a site each.
+        while (record := self._threads.read(thread_id, claim)) is None:
             if monotonic() > deadline:
                 raise ConflictError(
-                    f"{name} did not run: this saver has no checkpoint of its task. Compile "
+                    f"{call.name} did not run: this saver has no checkpoint of its task. Compile "
                     'the graph with the saver that guards it, and do not use durability="exit".'
                 )
             yield from pause(0.002)
+        progress = Progress(self._threads, self._serde, thread_id, record["run"])
         with suppress(NotFoundError):
-            error = (run := Run[Any](self._store.log, id)).info().error
-            if error and error["type"] != "perdure.errors.InvalidValueError":  # a result too large
+            info = (run := Run[Any](self._store.log, progress.run_id)).info()
+            if info.status == "completed":
+                progress.note({"result": info.result})
+                return progress, None
+            if _can_retry(info):
                 run.retry()
-        return id, (thread_id, name, arguments if is_open(self._serde) else None)
+            if info.status != "aborted" or "result" not in progress.noted:
+                return progress, info.input
+        if "result" in progress.noted:
+            return progress, None
+        arguments = call.arguments if is_open(self._serde) else None
+        return progress, {"thread": thread_id, "name": call.name, "arguments": arguments}
 
-    def _ordinal(self, task: ExecutionInfo, site: str) -> int:
-        """How many such calls this execution of the task has made before."""
+    def _sites_of(self, task: ExecutionInfo) -> set[str]:
+        """Where this execution of the task has made its calls so far."""
         with self._mutex:
-            counts = self._counts.setdefault(id(task), (task, Counter()))[1]
-            self._counts.move_to_end(id(task))
-            if len(self._counts) > COUNTED_TASKS:
-                self._counts.popitem(last=False)
-            counts[site] += 1
-            return counts[site] - 1
+            sites = self._made.setdefault(id(task), (task, set()))[1]
+            self._made.move_to_end(id(task))
+            if len(self._made) > COUNTED_TASKS:
+                self._made.popitem(last=False)
+            return sites
 
-    def _unsettled(self, thread: Thread, record: JsonObject) -> str | None:
-        """The run of the same call, when it was last made, if the graph never got its result."""
-        taken, last = set(), None
-        for earlier in reversed(thread.calls.get(record["call"], ())):
-            if earlier["root"] == record["root"]:
-                taken.add(earlier["run"])
-            elif earlier["root"] != (last := last or earlier["root"]):
-                break
-            elif earlier["run"] not in taken:
-                with suppress(NotFoundError):
-                    status = Run[Any](self._store.log, earlier["run"]).status
-                    if status not in ("completed", "failed", "aborted") or (
-                        status == "completed" and not _has_finished(thread, earlier)
-                    ):
-                        return str(earlier["run"])
-        return None
+    def _is_owed(self, thread_id: str, thread: Thread, claim: JsonObject) -> bool:
+        """Whether the call may have had its effect, and the graph never got its result."""
+        noted = thread.progress(claim["run"])
+        if "result" in noted:
+            return not thread.has_finished(claim)
+        with suppress(NotFoundError):
+            info = (run := Run[Any](self._store.log, run_in(thread_id, claim["run"]))).info()
+            if info.status == "completed":
+                return not thread.has_finished(claim)
+            has_begun = noted.get("begun") == run.journal.view.header.get("key")
+            return info.status not in FINISHED or (has_begun and _can_retry(info))
+        return False
+
+    def copy(self, source: str, target: str) -> None:
+        """A copied thread gets the runs whose outcome it lacks, to settle on its own."""
+
+        def unsettled(thread: Thread) -> list[str]:
+            notes = {run: thread.progress(run) for run in thread.claims}
+            return [run for run, n in notes.items() if "result" not in n and n.get("begun", True)]
+
+        for run in self._threads.read(target, unsettled):
+            view = self._store.log.journal(RUNS, run_in(source, run)).read()
+            if view.position:
+                header = {name: view.header[name] for name in ("workflow", "module", "key")}
+                header["input"] = view.header["input"] | {"thread": target}
+                self._store.log.journal(RUNS, run_in(target, run)).create(header, view.records())
 
     def forget(self, thread_id: str) -> None:
         """A deleted thread takes the runs of its calls with it."""
-        for listed in self._store.runs(prefix=_prefix(thread_id)):
+        for listed in self._store.runs(prefix=prefix(thread_id)):
             journal = self._store.log.journal(RUNS, listed.id)
             if stamp := journal.stream.stamp():
                 journal.delete(stamp)
 
 
-def _prefix(thread_id: str) -> str:
-    return f"guard-{fingerprint(thread_id)[:16]}-"
-
-
-def _has_finished(thread: Thread, record: JsonObject) -> bool:
-    namespace = thread.namespaces.get(record["checkpoint"])
-    if namespace is None:  # pruned, so the graph has long gone on
-        return True
-    own = (w for w in thread.writes(namespace, record["checkpoint"]) if w["task"] == record["task"])
-    return any(index >= 0 for batch in own for index, _, _ in batch["writes"])
+def _can_retry(run: RunInfo) -> bool:
+    """Not after a result that was too large."""
+    return bool(run.error and run.error["type"] != "perdure.errors.InvalidValueError")
 
 
 def _task() -> ExecutionInfo | None:
@@ -215,22 +259,6 @@ def _task() -> ExecutionInfo | None:
     return task
 
 
-def _own_arguments(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-    """Without those that LangGraph supplies."""
-    hints: dict[str, Any] = {}
-    with suppress(NameError):
-        hints = get_type_hints(fn, include_extras=True)
-
-    def is_injected(name: str) -> bool:
-        marks = getattr(hints.get(name), "__metadata__", ())
-        return any(
-            issubclass(m if isinstance(m, type) else type(m), InjectedToolArg) for m in marks
-        )
-
-    given = inspect.signature(fn).bind(*args, **kwargs).arguments
-    return {k: v for k, v in given.items() if k not in _SUPPLIED and not is_injected(k)}
-
-
 @contextmanager
 def _sorting_errors(raised: list[Exception]) -> Iterator[None]:
     """Within the step: a failure is recorded only if nothing happened."""
@@ -244,16 +272,16 @@ def _sorting_errors(raised: list[Exception]) -> Iterator[None]:
 
 
 @contextmanager
-def _calling(call: _Call) -> Iterator[list[Exception]]:
+def _calling(call: _Call) -> Iterator[None]:
     """Around the run: the graph gets the very exception that the function raised."""
-    raised: list[Exception] = []
     token = _call.set(call)
     try:
-        yield raised
+        yield
     except (_Raised, ToolError):
-        if not raised:
+        if not call.raised:
             raise
     finally:
         _call.reset(token)
-    if raised:
-        raise raised[0]
+        call.progress.catch_up()
+    if call.raised:
+        raise call.raised[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from perdure.adapters.langgraph.thread import CHECKPOINT, GUARD, WRITES, Thread, key_of
+from perdure.adapters.langgraph.thread import CHECKPOINT, GUARD, PROGRESS, WRITES, Thread, key_of
 from perdure.adapters.langgraph.values import keys_in
 from perdure.log import Record
 from perdure.plain import JsonObject
@@ -41,6 +41,11 @@ def pruned(
             if (place := (data["ns"], data["id"])) in needed:
                 if line["name"] == CHECKPOINT:
                     data |= {"leaf": nearest.get(data["leaf"]), "hidden": place not in kept}
+                records.append(line)
+        elif line.get("name") == PROGRESS:
+            claim = thread.claims[line["data"]["run"]]
+            place = thread.namespaces.get(claim["checkpoint"], ""), claim["checkpoint"]
+            if place in needed or not thread.has_finished(claim):
                 records.append(line)
         elif key_of(line) in keys or line.get("name") == GUARD or line.get("fact") == "name":
             records.append(line)

@@ -214,6 +214,8 @@ class PerdureSaver(BaseCheckpointSaver[str]):
                 "metadata": encoder.whole(get_checkpoint_metadata(config, metadata)),
                 "values": values,
             }
+            if parent and metadata.get("source") in ("update", "fork"):
+                data["origin"] = parent.get("origin", parent_id)
             writer.record("extension", name=CHECKPOINT, data=data | shown)
 
         self._threads.commit(thread_id, write)
@@ -261,6 +263,7 @@ class PerdureSaver(BaseCheckpointSaver[str]):
                 if self._sessions.read(target).position is None:
                     raise
                 raise ConflictError(f"Thread {target!r} exists. Copy to a new id.") from error
+            self._guard.copy(source.stream.id, target)
 
     def delete_thread(self, thread_id: str) -> None:
         self._sessions.delete(str(thread_id))

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 FRAMEWORK = "langgraph"
 CHECKPOINT, WRITES, VALUE = "langgraph.checkpoint", "langgraph.writes", "langgraph.value"
-GUARD = "langgraph.guard"
+GUARD, PROGRESS = "langgraph.guard", "langgraph.progress"
 
 CACHED_BYTES = 48 << 20
 CACHED_THREADS = 1024
@@ -51,6 +51,8 @@ class Thread:
         self.namespaces: dict[str, str] = {}  # of each checkpoint
         self.sites: dict[str, JsonObject] = {}  # guarded calls, by where they were made
         self.calls: dict[str, list[JsonObject]] = {}  # and by what they were
+        self.claims: dict[str, JsonObject] = {}  # the last for each run
+        self._progress: dict[str, list[int]] = {}
         # The root checkpoints that the main lane goes on from: the last, and any turned to since.
         self.anchors: set[str] = set()
 
@@ -95,9 +97,12 @@ class Thread:
             if data.get("turned"):
                 self.anchors.add(data["id"])
         elif name == GUARD:
-            self.sites[data["site"]] = data
-            self.calls.setdefault(data["call"], []).append(data)
+            self.sites[data["site"]] = self.claims[data["run"]] = data
+            for digest in {data["call"], data.get("step", data["call"])}:
+                self.calls.setdefault(digest, []).append(data)
             self._index_size += 3 * len(line)
+        elif name == PROGRESS:
+            self._progress.setdefault(data["run"], []).append(seq)
         elif key := key_of(record):
             self.values[key] = seq
             if name != VALUE:
@@ -127,6 +132,22 @@ class Thread:
 
     def writes(self, namespace: str, id: str) -> Iterator[JsonObject]:
         return (self.lines[seq]["data"] for seq in self._writes.get((namespace, id), ()))
+
+    def origin(self, id: str) -> str:
+        """The checkpoint that this one is an edit or a fork of, or else itself."""
+        return str((self.checkpoint(self.namespaces[id], id) or {}).get("origin", id))
+
+    def progress(self, run: str) -> JsonObject:
+        notes = (self.lines[seq]["data"] for seq in self._progress.get(run, ()))
+        return {name: value for note in notes for name, value in note.items()}
+
+    def has_finished(self, claim: JsonObject) -> bool:
+        """Whether the task that made this guarded call has."""
+        namespace = self.namespaces.get(claim["checkpoint"])
+        if namespace is None:  # pruned, along with the progress of the tasks that had finished
+            return not self.progress(claim["run"])
+        own = (w for w in self.writes(namespace, claim["checkpoint"]) if w["task"] == claim["task"])
+        return any(index >= 0 for batch in own for index, _, _ in batch["writes"])
 
 
 def key_of(record: Record) -> str | None:
