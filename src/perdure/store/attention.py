@@ -15,6 +15,7 @@ from perdure.session.fold import SESSIONS
 from perdure.session.handle import Session
 from perdure.session.operation import Operation
 from perdure.state.fold import STATES
+from perdure.workflows.control.run import Run
 from perdure.workflows.control.trace import summarise
 from perdure.workflows.fold import RUNS
 
@@ -30,6 +31,7 @@ Action: TypeAlias = Literal[
 ]  # fmt: skip
 
 _URGENCY: tuple[Reason, ...] = get_args(Reason)
+_GUARD = "langgraph.guard"
 
 
 class Item(msgspec.Struct, frozen=True, kw_only=True):
@@ -184,7 +186,9 @@ def of_run(store: "Store", summary: Summary) -> Iterator[Item]:
             yield replace(about, reason="signal", what=what, actions=("signal", "cancel"))
     if fold.passive:  # a child goes on with its parent, and an import never does
         return
-    if run.status == "failed":
+    if run.workflow == _GUARD:
+        yield from _of_guard(store.get_run(run.id), item)
+    elif run.status == "failed":
         error = store.get_run(run.id).info().error
         cause = f"{error['type']}: {error['message']}" if error else run.reason
         what = f"{run.workflow} failed: {cause}"
@@ -195,6 +199,16 @@ def of_run(store: "Store", summary: Summary) -> Iterator[Item]:
     elif run.status == "interrupted" or was_settled:
         what = f"No process is driving {run.workflow}, which has finished {run.steps} of its steps."
         yield replace(item, what=what, actions=("resume", "cancel"))
+
+
+def _of_guard(run: Run[Any], item: Item) -> Iterator[Item]:
+    """Only its graph can drive a guarded call, so a person has just its outcome to settle."""
+    for step in run.steps():
+        if step.state == "started":
+            what = f"Step {step.name} was cut off, and may or may not have had its effect."
+            arguments = _inputs(run.journal.read(), {step.place}).get(step.place)
+            about = replace(item, name=step.name, step=step.place, arguments=arguments)
+            yield replace(about, reason="unknown_outcome", what=what, actions=("resolve", "cancel"))
 
 
 def _inputs(view: View[Any], places: set[str]) -> dict[str, JsonObject]:
