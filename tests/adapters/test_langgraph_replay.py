@@ -154,3 +154,27 @@ def test_the_objects_of_a_method_are_not_mixed_up(store):
     banks[:] = b, a, c
     assert resume(graph, "yes") == ["b", "a", "c", "yes"]
     assert [bank.calls for bank in banks] == [1, 1, 1]
+
+
+def test_calls_side_by_side_get_their_own_answers_and_still_overlap(store):
+    saver = PerdureSaver(store)
+
+    @saver.guard
+    async def ask(who):
+        return interrupt(who)
+
+    @saver.guard
+    async def meet(wait):
+        await asyncio.wait_for(wait(), 5)
+
+    async def node(_):
+        answers = await asyncio.gather(*map(ask, "abcde"))
+        event = asyncio.Event()
+        await asyncio.gather(meet(event.wait), meet(lambda: asyncio.sleep(0, event.set())))
+        return {"log": answers}
+
+    graph = started(saver, node)
+    for who in "abcde":
+        assert graph.get_state(THREAD).interrupts[0].value == who
+        asyncio.run(graph.ainvoke(Command(resume=who), THREAD))
+    assert graph.get_state(THREAD).values["log"] == list("abcde")

@@ -4,6 +4,7 @@ The thread records which run a call belongs to. A task that runs again finds its
 a later task that repeats a call whose outcome never reached the graph takes over that run.
 """
 
+import asyncio
 import inspect
 import threading
 from collections import OrderedDict
@@ -25,6 +26,7 @@ from perdure.adapters.langgraph.matching import closest, undelivered
 from perdure.adapters.langgraph.packing import packed, unpacked
 from perdure.adapters.langgraph.progress import Progress, prefix, run_in
 from perdure.adapters.langgraph.thread import GUARD, Thread, Threads
+from perdure.adapters.langgraph.turns import in_turn
 from perdure.adapters.langgraph.values import is_open
 from perdure.adapters.steps import recording
 from perdure.effects.policy import Policy, may_have_happened
@@ -119,16 +121,19 @@ class Guard:
         @wraps(fn)
         async def awaitable(*args: Any, **kwargs: Any) -> Any:
             async def body() -> Json:
+                # That is, once the function first waits.
+                asyncio.get_running_loop().call_soon(lambda: None if call.raised else pass_on())
                 with _sorting_errors(call.raised), progress.running():
                     return dump(await fn(*args, **kwargs))
 
             if (task := _task()) is None:
                 return await fn(*args, **kwargs)
-            progress, input = await wait(self._claim(task, identify(fn, args, kwargs)))
-            with _calling(call := _Call(progress, body, options)):
-                if input:
-                    await self._store.arun(_awaited, id=progress.run_id, **input)
-            return unpacked(progress.noted["result"], self._serde)
+            async with in_turn(task) as pass_on:
+                progress, input = await wait(self._claim(task, identify(fn, args, kwargs)))
+                with _calling(call := _Call(progress, body, options)):
+                    if input:
+                        await self._store.arun(_awaited, id=progress.run_id, **input)
+                return unpacked(progress.noted["result"], self._serde)
 
         return awaitable if is_async(fn) else blocking
 
