@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from perdure.agent.tools import ToolResult
-from perdure.effects.values import Codec, fingerprint
+from perdure.effects.values import Codec
 from perdure.errors import InvalidValueError
 from perdure.plain import MAX_RECORD_BYTES, JsonObject, checked, encode
-from perdure.session.calls import Call
+from perdure.session.calls import Call, print_of
 from perdure.session.messages import Block, blocks
 from perdure.session.totals import Usage
 from perdure.session.writer import Writer
@@ -20,11 +20,6 @@ UNKNOWN = (
     "The outcome is unknown: {why}, so it may or may not have taken effect. Find out before you "
     "try it again."
 )
-
-
-def call_print(name: str, arguments: JsonObject) -> str:
-    """Equal for the very same call."""
-    return fingerprint([name, arguments])
 
 
 def key_of(started: JsonObject) -> str:
@@ -90,8 +85,7 @@ def write_result(
     if fields.get("output") in ("valid", "invalid"):
         entry["output"] = fields.pop("output")
     if started and (not known or "key" in started):
-        same = call_print(block["name"], started["effectiveArgs"])
-        entry["outcome"] = {"call": same, "key": key_of(started), "known": known}
+        entry["outcome"] = {"call": print_of(started), "key": key_of(started), "known": known}
     elif call.held and call.held.get("repeats") and call.decision and not fields.get("isError"):
         entry["outcome"] = {"call": call.held["repeats"], "known": True}  # a person gave the result
     if of_child:

@@ -25,6 +25,7 @@ class Model:
 
             model = ProviderModel(model)
         self.fn: Callable[..., Any] = model
+        self.check_handle = getattr(model, "check_handle", None)
         self.awaits = is_async(model)
         self.provider: str = getattr(model, "provider", "custom")
         self.id: str = getattr(model, "model_id", None) or getattr(model, "__name__", "model")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from perdure.effects.values import fingerprint
 from perdure.log import Record
 from perdure.plain import JsonObject
 
@@ -17,7 +18,8 @@ class Call(msgspec.Struct, frozen=True):
     reruns: int = 0  # after crashes; Ctrl-C takes one off
     held: JsonObject | None = None  # why it waits for a person
     decision: JsonObject | None = None
-    child_waits: bool = False  # it runs a sub-agent, which is waiting
+    child_began: bool = False  # it runs a sub-agent, whose session has been made
+    child_waits: bool = False
     child_polls: bool = False  # for a deferred reply, which takes time of the run's own
     in_doubt: bool = False  # its start may have been in a torn commit
     is_untouched: bool = False  # its driver was stopped between the intent and the work
@@ -67,3 +69,13 @@ class Batch(msgspec.Struct, frozen=True):
                 if self.has_unique_ids:
                     break
         return first if may_match_by_call else None
+
+
+def call_print(name: str, arguments: JsonObject) -> str:
+    """Equal for the very same call."""
+    return fingerprint([name, arguments])
+
+
+def print_of(started: Record) -> str:
+    """That of the call which this record starts. An erasure leaves it in place of the arguments."""
+    return str(started.get("call") or call_print(started["toolName"], started["effectiveArgs"]))

@@ -7,7 +7,8 @@ the records that carried it are changed alike, so they still match.
 from perdure.errors import InvalidValueError
 from perdure.log import Record
 from perdure.plain import Json, JsonObject
-from perdure.session.context import edited, messages_of
+from perdure.session.calls import print_of
+from perdure.session.context import Projectors, edited, messages_of
 from perdure.session.keys import targets_of
 from perdure.session.messages import calls_of, text_of
 
@@ -29,7 +30,9 @@ _HANDLE_KEEPS = ("provider", "modelId", "api", "id", "expiresAt", "pollAfterMs")
 class Eraser:
     """Give `scrub` each line in order. `reply_id` is the reply that a tool's result answers."""
 
-    def __init__(self, entry: Record, reply_id: str | None, framework: Json) -> None:
+    def __init__(
+        self, entry: Record, reply_id: str | None, framework: Json, projectors: Projectors
+    ) -> None:
         if entry["type"].endswith("_change"):
             raise InvalidValueError(
                 f"Entry {entry['id']!r} is a {entry['type']}, which has no content to erase."
@@ -41,7 +44,7 @@ class Eraser:
         self._message: JsonObject = entry["message"] if entry["type"] == "message" else {}
         # Every form in which a compaction may have copied it, the edited ones too.
         alone = {"timestamp": None} | entry | {"systemMessage": None, "retainedTail": None}
-        self._forms = [self._message, *messages_of(alone, {})]
+        self._forms = [self._message, *messages_of(alone, projectors)]
 
     def scrub(self, line: Record) -> Record:
         if line["kind"] == "entry":
@@ -73,7 +76,7 @@ class Eraser:
             case "queue_enqueued" | "write_deferred":
                 record["target"] = self._entry(record["target"])
             case "tool_started" if record["assistantEntryId"] == self._id:
-                record["effectiveArgs"] = {}
+                record["call"], record["effectiveArgs"] = print_of(record), {}
             case "usage" | "usage_record":
                 if record.get("entryId") == self._id:
                     record.pop("details", None)

@@ -184,7 +184,9 @@ class Operation(msgspec.Struct):
             if name == "rerun":
                 call = replace(call, reruns=call.reruns + 1, is_untouched=False)
             elif name == "child":
-                call = replace(call, child_waits=data["waits"], child_polls=bool(data.get("polls")))
+                if call.started:  # a repair may have lost its start
+                    waits, polls = data["waits"], bool(data.get("polls"))
+                    call = replace(call, child_began=True, child_waits=waits, child_polls=polls)
             else:
                 call = replace(call, **{name: data})
             self._set(call)
@@ -253,10 +255,11 @@ class Operation(msgspec.Struct):
             if role in ("user", "toolResult") or queue not in (None, "write"):
                 self.needs_reply = True
             return
-        self.answer_id, self.answer_stop = id, message.get("stopReason")
-        self.needs_reply, self.has_output = False, entry.get("output") == "valid"
-        if (stop := self.answer_stop) is not None:
+        if (stop := message.get("stopReason")) is not None:
             newest["stopReason"] = stop
+        if queue != "write":  # what someone appended meanwhile is not the model's answer
+            self.answer_id, self.answer_stop = id, stop
+            self.needs_reply, self.has_output = False, entry.get("output") == "valid"
         if stop == "deferred":
             self.deferred = message.get("deferred")
         elif queue is None:

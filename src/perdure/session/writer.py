@@ -1,6 +1,6 @@
 """Adds checked lines to one commit on one lane."""
 
-from perdure.errors import ConflictError
+from perdure.errors import BusyError, ConflictError
 from perdure.ids import new_id
 from perdure.log import Draft, Record
 from perdure.plain import Json, JsonObject
@@ -9,6 +9,7 @@ from perdure.session.branch import find_lane, settings_at
 from perdure.session.calls import Call
 from perdure.session.checks import admit, check_handle, payload
 from perdure.session.fold import Lane, SessionFold
+from perdure.session.messages import calls_of
 from perdure.session.operation import Operation
 from perdure.session.shapes import check_message
 
@@ -68,6 +69,13 @@ class Writer:
         """Land an entry now or, during an operation, at its next safe point."""
         if not self.lane.operations:
             return self.entry(provisioned)
+        if provisioned["type"] == "message" and not self.operation.aborting:
+            check_message(message := provisioned["message"])
+            if calls_of(message):
+                raise BusyError(
+                    f"Lane {self.name!r} of session {self.draft.view.stream.id!r} has an open run, "
+                    "which would carry out this message's tool calls. Add it once that has ended."
+                )
         self.progress("write_deferred", target=provisioned)
         return provisioned
 
@@ -114,7 +122,7 @@ class Writer:
         earlier = self.find(keys.ID + id)
         if earlier is None and (carrier := self.find(keys.PROVISIONED + id)):
             earlier = keys.target_in(carrier, id)
-        if earlier and _timeless(earlier) != _timeless(provisioned):
+        if earlier and not earlier.get("erased") and _timeless(earlier) != _timeless(provisioned):
             raise ConflictError(
                 f"Session {self.draft.view.stream.id!r} already has the id {id!r}, with other "
                 "content. Give each message an id of its own."

@@ -48,6 +48,8 @@ class Asking:
         try:
             if scene.guard:
                 scene.guard(scene.operation.usage)
+            if isinstance(self._action, Fetch) and self._model.check_handle:
+                self._model.check_handle(self._action.handle)
             request = self._request() if self._is_reply else None
             if request and self._agent.hooks.before_model:
                 request = yield from self._reviewed(request)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perdure.agent.driving import strays
-from perdure.agent.driving.delegating import Delegation, report
+from perdure.agent.driving.delegating import GONE, Delegation, report
 from perdure.agent.driving.scene import Scene, Settle
 from perdure.agent.driving.vetting import reviewed
 from perdure.agent.entries import key_of, returned, told, told_unknown, write_result
@@ -51,7 +51,7 @@ class Calling:
     def _delegation(self, run: Run, call: Call) -> Job:
         scene, started = self._scene, call.started or {}
         scene.known.visited.add(call.index)
-        delegation = Delegation(scene, self._agent_for(call), started)
+        delegation = Delegation(scene, self._agent_for(call), call)
         work = delegation.close if run.how == "close" else delegation.run
         current = scene.current(call.block["name"], key_of(started))
         job = effect(work, current, awaits=False, inline=False)
@@ -134,7 +134,8 @@ class Calling:
             return [lambda writer: writer.note("child", call, waits=True, polls=polls)]
         else:
             of_child = outcomes_of(self._scene.session.linked(result.session_id))
-            fields, known = report(self._agent_for(call), call, result, of_child), True
+            fields = report(self._agent_for(call), call, result, of_child)
+            known = result.error_code != GONE or call.is_resolved
             outcomes.append(partial(_charge, call, result.usage))
         if hook := self._scene.agent.hooks.after_tool:
             fields = yield from reviewed(self._scene, call, fields, hook)

@@ -5,7 +5,7 @@ from inspect import signature
 from typing import Any
 
 from perdure.agent.driving.scene import Scene
-from perdure.agent.entries import call_print, key_of, storable, told
+from perdure.agent.entries import key_of, storable, told
 from perdure.agent.models import describe
 from perdure.agent.output import TOOL_NAME
 from perdure.agent.planning.actions import Verdict
@@ -13,8 +13,10 @@ from perdure.agent.planning.batch import arguments_of
 from perdure.agent.tools import Tool
 from perdure.errors import InvalidValueError, ToolError
 from perdure.plain import JsonObject, checked
-from perdure.session.calls import Call
-from perdure.session.handle.family import inherited_outcome
+from perdure.session.calls import Call, call_print, print_of
+from perdure.session.handle import Session
+from perdure.session.handle.family import callers_of, cut_off_elsewhere
+from perdure.session.keys import outcome_of
 from perdure.session.messages import Message, ToolCall, blocks
 from perdure.session.shapes import check_message
 from perdure.waiting import Work
@@ -42,10 +44,23 @@ def vet(scene: Scene, call: Call) -> Work[Verdict]:
     except Exception as error:  # a guard that fails blocks the call
         is_plain = isinstance(error, ToolError | InvalidValueError)
         return Verdict(told(f"The call was not run. {describe(error, with_type=not is_plain)}"))
-    inherited = None
-    if "caller" in scene.session.journal.view.header:
-        inherited = inherited_outcome(scene.session, call_print(name, arguments))
-    return Verdict(None, bound, bool(needs_approval), inherited)
+    view = scene.session.journal.view
+    is_alone = len(view.fold.busy) < 2 and "caller" not in view.header
+    elsewhere = None if is_alone else _known_elsewhere(scene.session, call_print(name, arguments))
+    return Verdict(None, bound, bool(needs_approval), elsewhere)
+
+
+def _known_elsewhere(session: Session, same: str) -> JsonObject | None:
+    """What other lanes, and the sessions that called this one, know of this very call's outcome."""
+    for each in (session, *callers_of(session)):
+        recorded = outcome_of(same, each.journal.view.find)
+        for started in cut_off_elsewhere(each):
+            if print_of(started) == same:
+                if not (recorded and recorded.get("key") in (None, key_of(started))):
+                    return {"call": same, "key": key_of(started), "known": False}
+        if recorded:
+            return recorded
+    return None
 
 
 def _by_name(tool: Tool[..., Any], arguments: JsonObject) -> dict[str, Any]:

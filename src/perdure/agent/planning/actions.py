@@ -29,7 +29,7 @@ class Verdict(msgspec.Struct, frozen=True):
     result: JsonObject | None = None
     bound: Callable[[], Any] | None = None
     needs_approval: bool = False
-    inherited: JsonObject | None = None  # a caller's last word on the outcome of this very call
+    outcome: JsonObject | None = None  # of this very call, if other lanes or callers may know more
 
 
 class Known(msgspec.Struct):

@@ -15,12 +15,12 @@
 
 from typing import Any
 
-from perdure.agent.entries import call_print, told, write_result, write_unknown
+from perdure.agent.entries import told, write_result, write_unknown
 from perdure.agent.planning.actions import Action, Known, Plan, Rules, Run, Verdict, Vet
 from perdure.agent.tools import Tool
 from perdure.effects.policy import MAX_CRASHES
 from perdure.plain import JsonObject
-from perdure.session.calls import Batch, Call
+from perdure.session.calls import Batch, Call, call_print
 from perdure.session.keys import outcome_of
 from perdure.session.writer import Writer
 
@@ -106,7 +106,7 @@ def _restart(writer: Writer, rules: Rules, known: Known, call: Call) -> Run | No
             writer.note("child", call, waits=False)
         return Run(call.index, "run" if tool and tool.agent and not call.is_resolved else "close")
     if tool is None or tool.agent:
-        write_unknown(writer, call, "the call was interrupted, and its tool has changed")
+        write_unknown(writer, call, "the call was interrupted, and cannot be taken up again")
         return None
     if known.is_stray(started["resultEntryId"]):
         return Run(call.index, "rejoin")
@@ -130,9 +130,10 @@ def _start(writer: Writer, rules: Rules, batch: Batch, call: Call, verdict: Verd
         write_result(writer, call, verdict.result)
         return None
     tool = rules.tools[block["name"]]
-    earlier = verdict.inherited
+    earlier = verdict.outcome
     if writer.fold.has_unknown:
-        earlier = outcome_of(call_print(tool.name, arguments), writer.find) or earlier
+        own = outcome_of(call_print(tool.name, arguments), writer.find)
+        earlier = own if own and not _is_other_doubt(earlier, own) else earlier
     earlier_key = earlier["key"] if earlier and not earlier["known"] else None
     if not call.decision:
         in_doubt = call.in_doubt or writer.lane.in_doubt
@@ -157,6 +158,13 @@ def _start(writer: Writer, rules: Rules, batch: Batch, call: Call, verdict: Verd
     if earlier_key and tool.policy.after_unknown(tool.policy.replay) == "recover":
         return Run(call.index, "recover")
     return Run(call.index, "run", is_first=True)
+
+
+def _is_other_doubt(elsewhere: JsonObject | None, own: JsonObject) -> bool:
+    """Settling one call says nothing of a like one that has another key."""
+    if elsewhere is None or elsewhere["known"] or not own["known"]:
+        return False
+    return own.get("key") not in (None, elsewhere["key"])
 
 
 def _why_wait(

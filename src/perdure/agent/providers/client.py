@@ -60,6 +60,10 @@ class ProviderModel:
     async def __call__(self, request: Request) -> Message:
         return await self._in_background(self._answer(request))
 
+    def check_handle(self, handle: JsonObject) -> None:
+        """Raise if a deferred reply is another model's, before a failed fetch gives it up."""
+        replies.require_own(handle, self._target)
+
     async def cancel(self, handle: JsonObject) -> None:
         """Stop the provider's work on a deferred reply."""
         response = replies.suspended(handle, self._target)

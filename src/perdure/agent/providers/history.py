@@ -96,6 +96,10 @@ class Conversion:
             parts.pop()
         if not parts:
             return
+        if target.api == RESPONSES and not any(isinstance(p, ai.ThinkingPart) for p in parts):
+            # OpenAI refuses an item's id without the reasoning before it, which an edit drops.
+            for call in (part for part in parts if isinstance(part, ai.ToolCallPart)):
+                call.id = None
         response = ai.ModelResponse(parts, **extras)
         if is_own:
             response.model_name = message.get("responseModel", target.model_id)

@@ -63,14 +63,18 @@ def deferred(
     )
 
 
-def suspended(handle: JsonObject, target: Target) -> ai.ModelResponse:
-    """The response that `deferred` made this handle from."""
+def require_own(handle: JsonObject, target: Target) -> None:
     owner = handle.get("provider"), handle.get("modelId")
     if owner != (target.provider, target.model_id):
         raise ModelError(
             f"The deferred reply belongs to {owner[0]}:{owner[1]}, not to {target.provider}:"
             f"{target.model_id}. Resume with that model, or abort the run."
         )
+
+
+def suspended(handle: JsonObject, target: Target) -> ai.ModelResponse:
+    """The response that `deferred` made this handle from."""
+    require_own(handle, target)
     state = handle.get("data")
     if not (isinstance(state, dict) and state.get("kind") == "response"):  # an imported handle
         state = {"kind": "response", "parts": [], "state": "suspended"}

@@ -27,6 +27,8 @@ def write_v4(source: Source) -> Iterator[bytes]:
         if line["kind"] == "record" and line["type"] == "extension":
             source.lost["Approvals and other extension records are left out: {}."] += 1
             continue
+        if line["kind"] == "record" and line.pop("childSessionId", None):
+            source.lost["Sub-agents' sessions are left out: {}."] += 1
         # An edit cannot reach into a copied tail, so with edits the reference has to stay.
         if not edits:
             _copy_tails(source, line)

@@ -7,14 +7,17 @@ proves each entry's parent, should its line ever be destroyed.
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
+from perdure.errors import InvalidValueError
 from perdure.log import Record
 from perdure.plain import Json, JsonObject
-from perdure.session.shapes import ENTRIES
+from perdure.session.keys import outcomes_in
+from perdure.session.shapes import ENTRIES, check_provisioned
 from perdure.store.repair.damage import Gap, Item, Problem
 
 CUSTOM = "pi.v3."  # followed by the type of an entry that version 4 does not have
 _SHARED_TYPES = frozenset(ENTRIES) - {"active_tools_change"}
-_RESERVED = frozenset(("kind", "lane", "seq", "_log", "perdure", "outcome", "childOutcomes"))
+_OUTCOMES = {"outcome", "childOutcomes"}
+_RESERVED = frozenset(("kind", "lane", "seq", "_log", "perdure", *_OUTCOMES))
 _CAUSES = {"assistant": "assistant", "toolResult": "tool"}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -144,5 +147,15 @@ def _usage(entry: Record, spender: JsonObject, cause: str) -> Record:
 
 def _unreserved(fields: JsonObject) -> JsonObject:
     """Unknown fields whose names mean something in version 4 are kept under `pi.v3`."""
-    aside = {name: fields.pop(name) for name in sorted(_RESERVED.intersection(fields))}
+    names = _RESERVED.intersection(fields) - (_OUTCOMES if _has_our_outcomes(fields) else set())
+    aside = {name: fields.pop(name) for name in sorted(names)}
     return fields | {"pi.v3": aside} if aside else fields
+
+
+def _has_our_outcomes(fields: JsonObject) -> bool:
+    """As in our own exports. Without them, a call whose outcome is unknown could run again."""
+    try:
+        check_provisioned(fields)
+    except InvalidValueError:
+        return False
+    return bool(outcomes_in(fields))

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from perdure.ids import now_ms
+from perdure.log import Record
 from perdure.plain import JsonObject
 from perdure.session import keys
 from perdure.session.branch import find_lane
-from perdure.session.handle.base import Handle
+from perdure.session.handle.base import Handle, lease_name
 from perdure.session.operation import Operation
 from perdure.session.writer import Writer
 
@@ -48,7 +49,7 @@ def can_go_on(session: Handle) -> bool:
     """Whether a resume would find anything to do now."""
     operation = operation_of(session)
     if operation is None:
-        return session.journal.view.position is not None  # a sub-agent that has ended
+        return True  # a sub-agent that has ended
     if operation.is_waiting():
         children = (call.child_id for call in operation.open_calls())
         return any(can_go_on(session.linked(id)) for id in children if id)
@@ -90,10 +91,16 @@ def outcomes_of(session: Handle) -> list[JsonObject]:
     return list(found.values())
 
 
-def inherited_outcome(session: Handle, fingerprint: str) -> JsonObject | None:
-    """What the nearest caller remembers of this very call, if its outcome was ever unknown."""
-    for caller in callers_of(session):
-        view = caller.journal.view
-        if view.fold.has_unknown and (outcome := keys.outcome_of(fingerprint, view.find)):
-            return outcome
-    return None
+def cut_off_elsewhere(session: Handle) -> Iterator[Record]:
+    """The starts of the calls that were cut off on other lanes, which nobody has resumed yet."""
+    for name, operation in session.journal.view.fold.open_operations().items():
+        if name != session.lane_name and not session.journal.stream.is_leased(lease_name(name)):
+            yield from _cut_off_in(session, operation)
+
+
+def _cut_off_in(session: Handle, operation: Operation | None) -> Iterator[Record]:
+    for call in operation.open_calls() if operation else ():
+        if call.child_id:
+            yield from _cut_off_in(child := session.linked(call.child_id), operation_of(child))
+        elif call.started and not (call.is_untouched or call.is_resolved):
+            yield call.started

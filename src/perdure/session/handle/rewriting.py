@@ -88,7 +88,7 @@ class Rewriting(Handle):
             entry = _entry_or_target(view, entry_id)
             _require_no_call_to_run(view, entry_id)
             framework = (view.header.get("metadata") or {}).get("framework")
-            eraser = Eraser(entry, _reply_to(view, entry), framework)
+            eraser = Eraser(entry, _reply_to(view, entry), framework, self.projectors)
             # The torn bytes go too, so the doubt that they raise has to be written down.
             notes = view.fold.after_tear(now_ms()) if view.position and view.position.torn else []
             self.journal.replace(

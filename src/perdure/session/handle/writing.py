@@ -81,6 +81,8 @@ class Writing(Handle):
             first = lane.leaf if keep_from is None and lane.operations else keep_from
             if first is not None:
                 first = self._cut(writer, first)
+            elif lane.operations:  # the lane is empty, and a submitted prompt is still to land
+                first = next(iter(writer.operation.queues.get("initial", ())), None)
             items = context(view, lane.leaf, lane.leaf_by, self.projectors)
             return Entry(
                 writer.write({"id": writer.new_id(), **compaction_of(items, summary, first)})
@@ -113,7 +115,17 @@ class Writing(Handle):
 
     def _edit(self, entry_id: str, content: Json) -> Entry:
         def decide(writer: Writer) -> Entry:
-            node = next(node for node in self._back(writer, entry_id) if node.id == entry_id)
+            compaction = None
+            for node in self._back(writer, entry_id):
+                if node.id == entry_id:
+                    break
+                compaction = compaction or (node.id if node.type == "compaction" else None)
+            copies = compaction and find_entry(writer.draft.view, compaction).get("retainedTail")
+            if copies and node.message in copies:
+                raise InvalidValueError(
+                    f"The model sees a copy of entry {entry_id!r} in an imported compaction, which "
+                    f"no edit can reach. First compact again with keep_from={entry_id!r}."
+                )
             if _role(node) not in EDITABLE_ROLES:
                 raise InvalidValueError(
                     f"Entry {entry_id!r} cannot be edited: only a message with one of the roles "

@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import takewhile
 
-from perdure.agent.entries import call_print, key_of
+from perdure.agent.entries import key_of
 from perdure.log import Record
 from perdure.plain import JsonObject
 from perdure.session import keys
+from perdure.session.calls import print_of
 from perdure.session.checks import payload
 from perdure.session.ledger import Ledger
 from perdure.session.messages import calls_of
@@ -43,8 +44,7 @@ def placeholder(id: str, parent: str | None, ledger: Ledger, later: list[Record]
     calls = _calls(id, own, later)
     if promise.get("type") == "tool_started":
         message = _result(promise["toolCallId"], promise["toolName"])
-        same = call_print(promise["toolName"], promise["effectiveArgs"])
-        entry["outcome"] = {"call": same, "key": key_of(promise), "known": False}
+        entry["outcome"] = {"call": print_of(promise), "key": key_of(promise), "known": False}
     elif step == "assistant" or calls:
         content = [{"type": "text", "text": LOST}, *calls]
         stop = "toolUse" if calls else "stop"
