@@ -167,9 +167,11 @@ class Agent:
                 "An id names a prompt, so give the prompt too, or use `resume`."
             )
         intent = self._intent(options.get("for_workers", True), systemPromptOverride=instructions)
+        if owner := options.get("owner"):
+            intent["resumeData"] = {"run": owner.run}
         target = None if prompt is None else provision(prompt, id)
         if_busy, awaited = options.get("if_busy", "raise"), partial(awaited_by, session)
-        request = Prompt(target, id is not None, if_busy, intent, awaited)
+        request = Prompt(target, id is not None, if_busy, intent, awaited, owner)
         return (yield from self._lanes.operate(self, _checked(session), request.open, options))
 
     def resume_work(self, session: Session, **options: Unpack[DriveOptions]) -> Work[Result]:

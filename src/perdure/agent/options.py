@@ -94,6 +94,13 @@ class Limits(msgspec.Struct, frozen=True):
 OuterLimits: TypeAlias = Limits | Callable[[], Limits] | None
 
 
+class Owner(msgspec.Struct, frozen=True):
+    """The workflow's run that sends a prompt. It is recorded, so that other runs wait for it."""
+
+    run: str
+    waits_for: Callable[[Operation], bool]  # an operation that its prompt would otherwise close
+
+
 class DriveOptions(TypedDict, total=False):
     """None of these is stored, so give them again on resume."""
 
@@ -109,6 +116,7 @@ class RunOptions(DriveOptions, total=False):
     instructions: str | None  # in place of the agent's, and recorded for resume
     if_busy: IfBusy
     for_workers: bool  # False keeps workers from resuming a named agent's run
+    owner: Owner  # set by a workflow's step
 
 
 def check_options(options: DriveOptions, allowed: type, method: str) -> None:

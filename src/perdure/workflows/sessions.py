@@ -41,7 +41,7 @@ def is_decided(log: Log, need: JsonObject) -> bool:
     return pending_ids(session_of(log, need).pending()) != list(need["calls"])
 
 
-def _prompt_id(intent: JsonObject) -> str | None:
+def prompt_id(intent: JsonObject) -> str | None:
     return next((each["id"] for each in reversed(intent.get("initialMessages", ()))), None)
 
 
@@ -49,7 +49,7 @@ def abort_agent(log: Log, started: Record) -> None:
     """Stop what the agent step with this record began, and nothing else in its session."""
     session = session_of(log, started)
     lane = session.journal.read().fold.lanes.get(session.lane_name)
-    if lane and lane.operation and _prompt_id(lane.operation.intent) == started.get("id"):
+    if lane and lane.operation and prompt_id(lane.operation.intent) == started.get("id"):
         session.abort()
 
 
@@ -59,5 +59,5 @@ def delete_linked(log: Log, id: str, prompt_ids: set[str]) -> None:
     with suppress(Moved, DamagedError, VersionError):
         stamp, view = journal.stream.stamp(), journal.read()
         starts = (r for r in view.records() if r.get("type") == "operation_started")
-        if stamp and all(_prompt_id(start["intent"]) in prompt_ids for start in starts):
+        if stamp and all(prompt_id(start["intent"]) in prompt_ids for start in starts):
             journal.delete(stamp)

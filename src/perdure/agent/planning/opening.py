@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from perdure.agent.options import IfBusy
+from perdure.agent.options import IfBusy, Owner
 from perdure.errors import BusyError, ConflictError, InvalidValueError
 from perdure.log import Record
 from perdure.plain import JsonObject
@@ -31,6 +31,7 @@ class Prompt(msgspec.Struct, frozen=True):
     if_busy: IfBusy
     intent: JsonObject  # the run's own instructions, and the agent's name
     awaited_by: Callable[[Operation], str | None]  # what a new prompt must not drop, if anything
+    owner: Owner | None = None
 
     def open(self, writer: Writer, *, may_drive: bool) -> Opening:
         """With `may_drive` false, another process holds the lane."""
@@ -41,7 +42,7 @@ class Prompt(msgspec.Struct, frozen=True):
                 return finish
             target = None
             if run_id is None and operation and may_drive and not self.awaited_by(operation):
-                return "close"
+                return self._close(writer, operation)
         elif target and operation and may_drive and self._repeats(operation, target):
             target = None
         if not may_drive and self.if_busy == "raise":
@@ -57,8 +58,13 @@ class Prompt(msgspec.Struct, frozen=True):
         elif target:
             if awaited := self.awaited_by(operation):
                 raise busy(writer, f"has a run that waits for {awaited}, and then `resume`")
-            return "close"
+            return self._close(writer, operation)
         return "drive" if may_drive else "queued"
+
+    def _close(self, writer: Writer, operation: Operation) -> Opening:
+        if self.owner and not operation.aborting and self.owner.waits_for(operation):
+            raise busy(writer, "has a run that a workflow will go on with")
+        return "close"
 
     def _repeats(self, operation: Operation, target: JsonObject) -> bool:
         """With no id, the same words mean the same run."""

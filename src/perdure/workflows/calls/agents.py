@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from perdure.agent.agent import Agent
+from perdure.agent.options import Owner
 from perdure.agent.result import Result
 from perdure.effects.values import outline
 from perdure.errors import BusyError, DamagedError, InvalidValueError, StorageError, VersionError
@@ -12,17 +13,18 @@ from perdure.ids import now_ms
 from perdure.plain import JsonObject, to_plain
 from perdure.session.handle import Session
 from perdure.session.messages import Message
-from perdure.session.operation import DEFAULT_POLL_MS
+from perdure.session.operation import DEFAULT_POLL_MS, Operation
 from perdure.session.totals import Usage
 from perdure.waiting import Work
 from perdure.workflows.budget import Spent
 from perdure.workflows.calls.steps import UNTYPED
 from perdure.workflows.errors import AgentFailedError, Halt
+from perdure.workflows.owners import will_resume
 from perdure.workflows.replay import spend
 from perdure.workflows.replay.branch import Branch
 from perdure.workflows.replay.call import Call
 from perdure.workflows.replay.needs import hold
-from perdure.workflows.sessions import linked_session, pending_ids
+from perdure.workflows.sessions import linked_session, pending_ids, prompt_id
 
 BUSY_PAUSE_MS = (20, 5000)
 
@@ -56,6 +58,7 @@ class _AgentCall:
         call.recall()
         if not call.is_over:
             self._begin()
+            self.driver.given_up.discard(self.id)
             try:
                 result = yield from self._until_ended()
             except (StorageError, DamagedError, VersionError) as error:
@@ -63,6 +66,11 @@ class _AgentCall:
                 raise Halt from None
             except Exception as error:
                 call.fail(cause := error, attempt=self.attempt, **self.links)
+            except Halt:
+                raise
+            except BaseException:  # its task was cancelled, which leaves no record
+                self.driver.given_up.add(self.id)
+                raise
             else:
                 self._record(result)
         return self._rebuilt(call.outcome(UNTYPED, cause))
@@ -82,6 +90,7 @@ class _AgentCall:
     def _until_ended(self) -> Work[Result]:
         call, driver = self.call, self.driver
         options = self.options | {"id": self.id, "guard": self._guard, "for_workers": False}
+        options["owner"] = Owner(driver.id, self._waits_for)
         pause_ms, longest = BUSY_PAUSE_MS
         while True:
             need = {"kind": "retry", "place": call.place, "name": call.name}
@@ -103,6 +112,13 @@ class _AgentCall:
                     return result
                 wait = self._awaited_by(result)
             yield from hold(call.branch, [need | wait])
+
+    def _waits_for(self, operation: Operation) -> bool:
+        """Closing another step's operation would make that step fail, and its retry repeat it."""
+        driver = self.driver
+        if prompt_id(operation.intent) in driver.given_up and not driver.stop:
+            return False
+        return will_resume(driver.journal.log, operation)
 
     def _awaited_by(self, result: Result) -> JsonObject:
         """A person's decision, the time to ask again for a deferred reply, or the first of both."""

@@ -56,6 +56,8 @@ class Driver:
         self.ending: Record | None = None  # the last status that this driver wrote
         self.error: Exception | None = None  # what the workflow's code raised
         self.active: set[str] = set()  # the places where something is going on
+        # The prompts of agent steps that the code has cancelled, here or elsewhere in the family.
+        self.given_up: set[str | None] = parent.driver.given_up if parent else set()
         self.effects: set[Job] = set()
         self.children: set[Driver] = set()
         self.tasks: set[Future[Any]] = set()

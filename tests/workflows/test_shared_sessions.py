@@ -1,0 +1,92 @@
+"""Several runs, or several steps, whose agents talk in one session."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+import perdure
+from perdure import Agent, workflow
+from perdure.testing import call, say
+
+
+def payer(world, *, after=lambda: None, **tool_options):
+    """Pays whoever the newest prompt names, and calls `after` before it says so."""
+
+    @perdure.tool(**tool_options)
+    def pay(who: str) -> str:
+        world.do(f"pay {who}")
+        return "paid"
+
+    def model(request):
+        if request.messages[-1].role == "user":
+            return call("pay", who=request.messages[-1].text)
+        after()
+        return say("done")
+
+    return Agent(model, tools=[pay])
+
+
+def chatting(agent, world, **options):
+    @workflow
+    def chat(who):
+        return agent.run(perdure.open(world.location).session("chat"), who, **options).text
+
+    return chat
+
+
+def test_a_run_keeps_its_turn_across_a_crash(store, world):
+    agent = payer(world, after=world.die)
+    first = chatting(agent, world)
+    second = workflow(name="second")(lambda: agent.run(store.session("chat"), "bo").text)
+    world.crash(first, "ann")
+    run = store.submit(second)
+    with store.worker(second):
+        world.until(lambda: run.status in ("waiting", "completed"))
+        assert store.run(first, "ann", id="r") == "done"
+        assert run.result(30) == "done"
+    assert world.done == ["pay ann", "pay bo"]
+
+
+def test_a_step_keeps_its_turn_from_another_of_its_run(store, world):
+    agent = payer(world, after=world.die)
+
+    def item(who):
+        if who == "bo":
+            perdure.wait("go")
+        return agent.run(perdure.open(world.location).session("chat"), who).text
+
+    world.crash(flow := workflow(lambda: perdure.map(item, ["bo", "ann"], limit=1)))
+    store.get_run("r").signal("go")  # so the replay comes to bo's agent first
+    assert store.run(flow, id="r") == ["done", "done"]
+    assert world.done == ["pay ann", "pay bo"]
+
+
+@pytest.mark.parametrize("is_pruned", [False, True])
+def test_a_run_that_has_ended_keeps_no_turn(store, world, is_pruned):
+    flow = chatting(payer(world, after=world.die), world)
+    world.crash(flow, "ann")
+    with pytest.raises(perdure.RunFailedError):
+        store.run(flow, "ann", id="r", budget=perdure.Budget(seconds=0.001))
+    if is_pruned:
+        assert store.prune(keep=0) == ["r"]
+    assert store.run(flow, "bo") == "done"
+
+
+def test_a_step_that_its_workflow_gave_up_keeps_no_turn(store):
+    @workflow
+    async def flow():
+        asked, session = asyncio.Event(), store.session("chat")
+
+        async def hang(request):
+            asked.set()
+            await asyncio.Event().wait()
+
+        task = asyncio.create_task(Agent(hang).arun(session, "one"))
+        await asked.wait()
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+        return (await Agent(lambda request: say("done")).arun(session, "two")).text
+
+    assert store.run(flow) == "done"
