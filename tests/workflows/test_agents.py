@@ -160,3 +160,18 @@ def test_shared_state_takes_part_in_a_replay(store, world):
     world.crash(flow)
     assert store.run(flow, id="r") == [0, 2]
     assert store.state("board").read()["n"] == 2
+
+
+def test_cancel_and_prune_reach_sub_agents(store, world):
+    def boss_of(agent):
+        return Agent(lambda request: call("ask", prompt="ann"), tools=[agent.as_tool("ask")])
+
+    agent = boss_of(boss_of(clerk(world, approval=True)))
+    run = store.submit(flow := workflow(lambda: agent.run(None, "go").text))
+    store.worker(flow).run(until_idle=True)
+    (item,) = store.attention()
+    run.cancel()
+    assert store.attention() == []
+    with pytest.raises(perdure.NotFoundError):
+        store.session(item.id).approve(item.call_id)
+    assert (store.prune(keep=0), store.sessions()) == ([run.id], [])

@@ -1,7 +1,9 @@
 """Several runs, or several steps, whose agents talk in one session."""
 
 import asyncio
-from contextlib import suppress
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -33,6 +35,20 @@ def chatting(agent, world, **options):
         return agent.run(perdure.open(world.location).session("chat"), who, **options).text
 
     return chat
+
+
+@contextmanager
+def occupied(store, world):
+    """The session, while an agent outside any workflow is in the middle of a turn there."""
+    session, gate = store.session("chat"), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        turn = pool.submit(payer(world, after=gate.wait).run, session, "host")
+        try:
+            world.until(lambda: world.done)
+            yield session
+        finally:
+            gate.set()
+        assert turn.result().status == "completed"
 
 
 def test_a_run_keeps_its_turn_across_a_crash(store, world):
@@ -90,3 +106,24 @@ def test_a_step_that_its_workflow_gave_up_keeps_no_turn(store):
         return (await Agent(lambda request: say("done")).arun(session, "two")).text
 
     assert store.run(flow) == "done"
+
+
+def test_cancelling_a_run_withdraws_the_prompt_that_it_queued(store, world):
+    flow = chatting(payer(world), world, if_busy="queue")
+    with occupied(store, world) as session:
+        run = store.submit(flow, "ann")
+        with store.worker(flow):
+            world.until(session.queued)
+        assert run.cancel()
+    assert world.done == ["pay host"]
+
+
+def test_a_prompt_that_is_queued_just_after_the_cancel_is_withdrawn(store, world):
+    class Late(Agent):
+        def check(self, outer=None):
+            store.get_run("r").cancel()
+
+    flow = chatting(Late(lambda request: say("done")), world, if_busy="queue")
+    with occupied(store, world), pytest.raises(perdure.RunFailedError, match="cancelled"):
+        store.run(flow, "ann", id="r")
+    assert world.done == ["pay host"]

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from perdure.errors import DamagedError, VersionError
+from perdure.errors import DamagedError, NotFoundError, VersionError
 from perdure.log import Journal, Log, Moved, Record
 from perdure.plain import JsonObject
 from perdure.session.fold import SESSIONS
 from perdure.session.handle import Session
 from perdure.session.handle.deciding import PendingCall
+from perdure.session.handle.family import operation_of
 from perdure.workflows.fold import RunFold
 
 ENTRY_TYPE = "perdure.run"
@@ -49,15 +50,34 @@ def abort_agent(log: Log, started: Record) -> None:
     """Stop what the agent step with this record began, and nothing else in its session."""
     session = session_of(log, started)
     lane = session.journal.read().fold.lanes.get(session.lane_name)
-    if lane and lane.operation and prompt_id(lane.operation.intent) == started.get("id"):
+    if lane is None or (id := started.get("id")) is None:
+        return
+    if lane.operation and prompt_id(lane.operation.intent) == id:
+        _abort_with_sub_agents(session)
+    elif lane.operation:
+        with suppress(NotFoundError):
+            session.cancel_queued(id)
+
+
+def _abort_with_sub_agents(session: Session) -> None:
+    """A driver would pass the abort on, but a run that was cancelled has none."""
+    if operation_of(session):
         session.abort()
+    if operation := operation_of(session):
+        for call in operation.open_calls():
+            if call.child_id:
+                _abort_with_sub_agents(session.linked(call.child_id))
 
 
 def delete_linked(log: Log, id: str, prompt_ids: set[str]) -> None:
-    """Spare a session that someone has carried on with: it is no longer only the run's."""
+    """With its sub-agents'. Spare one that someone has carried on with: it is theirs too."""
     journal = log.journal(SESSIONS, id)
     with suppress(Moved, DamagedError, VersionError):
         stamp, view = journal.stream.stamp(), journal.read()
         starts = (r for r in view.records() if r.get("type") == "operation_started")
+        calls = (r for r in view.records() if r.get("type") == "tool_started")
         if stamp and all(prompt_id(start["intent"]) in prompt_ids for start in starts):
+            delegations = [call for call in calls if call.get("childSessionId")]
             journal.delete(stamp)
+            for call in delegations:
+                delete_linked(log, call["childSessionId"], {call["resultEntryId"]})

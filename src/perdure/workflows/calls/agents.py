@@ -24,7 +24,7 @@ from perdure.workflows.replay import spend
 from perdure.workflows.replay.branch import Branch
 from perdure.workflows.replay.call import Call
 from perdure.workflows.replay.needs import hold
-from perdure.workflows.sessions import linked_session, pending_ids, prompt_id
+from perdure.workflows.sessions import abort_agent, linked_session, pending_ids, prompt_id
 
 BUSY_PAUSE_MS = (20, 5000)
 
@@ -67,6 +67,7 @@ class _AgentCall:
             except Exception as error:
                 call.fail(cause := error, attempt=self.attempt, **self.links)
             except Halt:
+                self._withdraw_if_cancelled()
                 raise
             except BaseException:  # its task was cancelled, which leaves no record
                 self.driver.given_up.add(self.id)
@@ -112,6 +113,13 @@ class _AgentCall:
                     return result
                 wait = self._awaited_by(result)
             yield from hold(call.branch, [need | wait])
+
+    def _withdraw_if_cancelled(self) -> None:
+        """The cancel may have looked at the session just before the prompt got there."""
+        journal = self.driver.journal
+        with self.driver.own_faults():
+            if journal.read().fold.status == "aborted":
+                abort_agent(journal.log, self.call.last)
 
     def _waits_for(self, operation: Operation) -> bool:
         """Closing another step's operation would make that step fail, and its retry repeat it."""

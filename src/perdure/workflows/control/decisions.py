@@ -9,6 +9,7 @@ from perdure.workflows import launch
 from perdure.workflows.budget import Budget
 from perdure.workflows.fold import FINISHED, RUNS, RunFold
 from perdure.workflows.leases import with_lease
+from perdure.workflows.owners import begun
 from perdure.workflows.sessions import abort_agent, tell_session
 
 
@@ -31,10 +32,11 @@ def cancel(journal: Journal[RunFold]) -> bool:
         return False
     # Repeated even for a run that was cancelled before: that caller may have died here.
     tell_session(journal, "aborted")
-    for step in _open_steps(journal.view):
-        if step["kind"] == "agent":
+    for step in begun(journal.view, "agent").values():
+        if step["state"] != "completed":  # one that raised may have left its operation open
             abort_agent(journal.log, step)
-        elif step["kind"] == "child":
+    for step in _open_steps(journal.view):
+        if step["kind"] == "child":
             child = journal.log.journal(RUNS, step["run"])
             if child.read().position:
                 cancel(child)
