@@ -127,3 +127,31 @@ def test_a_prompt_that_is_queued_just_after_the_cancel_is_withdrawn(store, world
     with occupied(store, world), pytest.raises(perdure.RunFailedError, match="cancelled"):
         store.run(flow, "ann", id="r")
     assert world.done == ["pay host"]
+
+
+@pytest.mark.parametrize("items", [1, 20])
+def test_steps_that_wait_for_their_turn_give_up_the_workers_slot(store, world, items):
+    agent, other = payer(world), workflow(name="other")(lambda: "ran")
+    names = [str(n) for n in range(items)]
+    flow = workflow(
+        lambda: perdure.map(lambda who: agent.run(store.session("chat"), who).text, names)
+    )
+    with store.worker(flow, other, concurrency=1), occupied(store, world):
+        run = store.submit(flow)
+        world.until(run.steps)
+        assert store.submit(other).result(30) == "ran"
+        run.cancel()
+
+
+def test_a_run_that_waits_behind_an_approval_is_not_due_until_the_decision(store, world):
+    flow = chatting(payer(world, approval=lambda who: who == "ann"), world)
+    session, first = store.session("chat"), store.submit(flow, "ann")
+    store.worker(flow).run(until_idle=True)
+    second = store.submit(flow, "bo")
+    with store.worker(flow, concurrency=1):
+        world.until(lambda: second.status == "waiting")
+        (need,) = second.info().needs
+        assert (need["kind"], need.get("until")) == ("approval", None)
+        session.approve(session.pending()[0].id)
+        assert (first.result(30), second.result(30)) == ("done", "done")
+    assert world.done == ["pay ann", "pay bo"]

@@ -9,7 +9,7 @@ from perdure.plain import JsonObject
 from perdure.session.fold import SESSIONS
 from perdure.session.handle import Session
 from perdure.session.handle.deciding import PendingCall
-from perdure.session.handle.family import operation_of
+from perdure.session.handle.family import can_go_on, operation_of, poll_ms
 from perdure.workflows.fold import RunFold
 
 ENTRY_TYPE = "perdure.run"
@@ -36,6 +36,14 @@ def linked_session(log: Log, name: str, key: str, run_id: str) -> Session:
 
 def pending_ids(pending: Iterable[PendingCall]) -> list[str]:
     return [f"{call.session_id}/{call.id}/{call.reason}" for call in pending]
+
+
+def awaited_decisions(session: Session) -> list[PendingCall]:
+    """The pending calls, if nothing can happen in the session until one of them is decided."""
+    pending, operation = session.pending(), operation_of(session)
+    if not pending or not operation or can_go_on(session) or poll_ms(session, operation):
+        return []
+    return pending
 
 
 def is_decided(log: Log, need: JsonObject) -> bool:

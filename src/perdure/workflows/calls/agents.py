@@ -12,6 +12,7 @@ from perdure.errors import BusyError, DamagedError, InvalidValueError, StorageEr
 from perdure.ids import now_ms
 from perdure.plain import JsonObject, to_plain
 from perdure.session.handle import Session
+from perdure.session.handle.deciding import PendingCall
 from perdure.session.messages import Message
 from perdure.session.operation import DEFAULT_POLL_MS, Operation
 from perdure.session.totals import Usage
@@ -24,9 +25,15 @@ from perdure.workflows.replay import spend
 from perdure.workflows.replay.branch import Branch
 from perdure.workflows.replay.call import Call
 from perdure.workflows.replay.needs import hold
-from perdure.workflows.sessions import abort_agent, linked_session, pending_ids, prompt_id
+from perdure.workflows.sessions import (
+    abort_agent,
+    awaited_decisions,
+    linked_session,
+    pending_ids,
+    prompt_id,
+)
 
-BUSY_PAUSE_MS = (20, 5000)
+BUSY_PAUSE_MS = (32, 4096)
 
 
 def run_agent(
@@ -92,7 +99,6 @@ class _AgentCall:
         call, driver = self.call, self.driver
         options = self.options | {"id": self.id, "guard": self._guard, "for_workers": False}
         options["owner"] = Owner(driver.id, self._waits_for)
-        pause_ms, longest = BUSY_PAUSE_MS
         while True:
             need = {"kind": "retry", "place": call.place, "name": call.name}
             driver.active.add(call.place)
@@ -104,7 +110,7 @@ class _AgentCall:
             finally:
                 driver.active.discard(call.place)
             if result.status == "queued":
-                wait: JsonObject = {"until": now_ms() + (pause_ms := min(2 * pause_ms, longest))}
+                wait = self._turn()
             else:
                 self._charge(result.usage)
                 if spend.is_limited(driver):
@@ -128,12 +134,26 @@ class _AgentCall:
             return False
         return will_resume(driver.journal.log, operation)
 
+    def _turn(self) -> JsonObject:
+        """When to try a busy session again: after a person's decision, or else after a pause."""
+        if pending := awaited_decisions(self.session):
+            return self._decision(pending)
+        # From the record, so that the pause goes on growing across replays until the run parks.
+        now, (shortest, longest) = now_ms(), BUSY_PAUSE_MS
+        waited = min(max(now - self.call.last["at"], shortest), longest)
+        # On a grid, so that many waiting steps wake together and leave a gap to park in.
+        pause = 1 << (waited.bit_length() - 1)
+        return {"until": now - now % pause + pause}
+
+    def _decision(self, pending: list[PendingCall]) -> JsonObject:
+        return {"kind": "approval", "calls": pending_ids(pending), **self.links}
+
     def _awaited_by(self, result: Result) -> JsonObject:
         """A person's decision, the time to ask again for a deferred reply, or the first of both."""
         later = {"until": now_ms() + (result.poll_ms or DEFAULT_POLL_MS)}
         if not result.pending:
             return later
-        decision = {"kind": "approval", "calls": pending_ids(result.pending), **self.links}
+        decision = self._decision(result.pending)
         return decision | later if result.poll_ms else decision
 
     def _guard(self, usage: Usage) -> None:
