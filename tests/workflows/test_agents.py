@@ -175,3 +175,22 @@ def test_cancel_and_prune_reach_sub_agents(store, world):
     with pytest.raises(perdure.NotFoundError):
         store.session(item.id).approve(item.call_id)
     assert (store.prune(keep=0), store.sessions()) == ([run.id], [])
+
+
+@pytest.mark.parametrize("approval", [True, False])
+def test_a_retry_goes_on_with_an_agent_that_had_not_failed(store, world, approval):
+    agent, faults = clerk(world, approval=approval), [ConnectionError("the listener has gone")]
+
+    def listen(event):
+        if faults:
+            raise faults.pop()
+
+    run = store.submit(flow := workflow(lambda: agent.run(None, "ann", on_event=listen).text))
+    store.worker(flow).run(until_idle=True)
+    assert run.retry()
+    session = store.session(run.steps()[0].session_id)
+    for pending in session.pending():
+        session.approve(pending.id)
+    with store.worker(flow):
+        assert run.result(30) == "ann paid"
+    assert (world.done, run.info().tokens) == (["pay ann"], 200)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from perdure.errors import DamagedError, NotFoundError, VersionError
 from perdure.log import Journal, Log, Moved, Record
 from perdure.plain import JsonObject
+from perdure.session import keys
 from perdure.session.fold import SESSIONS
 from perdure.session.handle import Session
 from perdure.session.handle.deciding import PendingCall
@@ -52,6 +53,20 @@ def is_decided(log: Log, need: JsonObject) -> bool:
 
 def prompt_id(intent: JsonObject) -> str | None:
     return next((each["id"] for each in reversed(intent.get("initialMessages", ()))), None)
+
+
+def came_to_nothing(session: Session, id: str) -> bool:
+    """Whether the prompt with this id was withdrawn, or its operation will never complete."""
+    view = session.journal.read()
+    if (carrier := view.find(keys.PROVISIONED + id)) is None:
+        return False
+    if view.find(keys.CANCELLED + id):
+        return True
+    taker = carrier["id"] if carrier["type"] == "operation_started" else carrier.get("runId")
+    if taker and (finish := view.find(keys.FINISHED + taker)):
+        return bool(finish["outcome"] != "completed")
+    operation = operation_of(session)
+    return operation is not None and operation.aborting
 
 
 def abort_agent(log: Log, started: Record) -> None:

@@ -20,7 +20,7 @@ from perdure.waiting import Work
 from perdure.workflows.budget import Spent
 from perdure.workflows.calls.steps import UNTYPED
 from perdure.workflows.errors import AgentFailedError, Halt
-from perdure.workflows.owners import will_resume
+from perdure.workflows.owners import begun, will_resume
 from perdure.workflows.replay import spend
 from perdure.workflows.replay.branch import Branch
 from perdure.workflows.replay.call import Call
@@ -28,6 +28,7 @@ from perdure.workflows.replay.needs import hold
 from perdure.workflows.sessions import (
     abort_agent,
     awaited_decisions,
+    came_to_nothing,
     linked_session,
     pending_ids,
     prompt_id,
@@ -87,13 +88,24 @@ class _AgentCall:
         call, log = self.call, self.driver.journal.log
         self.session = self.given or linked_session(log, call.name, call.key, self.driver.id)
         self.attempt = call.last.get("attempt", 1)
-        # A retry sends the prompt again, so the model sees what its first try had done.
-        self.suffix = "" if self.attempt == 1 else f"-{self.attempt}"
-        self.id = (self.options.get("id") or call.key) + self.suffix
+        first_id = self.options.get("id") or call.key
+        with self.driver.own_faults():
+            self.id = self._prompt_id(first_id)
+        self.suffix = self.id.removeprefix(first_id)
         self.links: JsonObject = {"session": self.session.id, "lane": self.session.lane_name}
         if call.state != "started":
             is_linked = self.given is None
             call.write("started", attempt=self.attempt, id=self.id, linked=is_linked, **self.links)
+
+    def _prompt_id(self, first_id: str) -> str:
+        """A retry goes on with its earlier prompt, or sends it again if that came to nothing."""
+        call = self.call
+        if call.state != "pending":
+            return str(call.last.get("id", first_id))
+        earlier = begun(self.driver.journal.view, "agent").get(call.place, {}).get("id")
+        if earlier and not came_to_nothing(self.session, earlier):
+            return str(earlier)
+        return f"{first_id}-{self.attempt}"
 
     def _until_ended(self) -> Work[Result]:
         call, driver = self.call, self.driver
