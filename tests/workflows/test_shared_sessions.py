@@ -155,3 +155,23 @@ def test_a_run_that_waits_behind_an_approval_is_not_due_until_the_decision(store
         session.approve(session.pending()[0].id)
         assert (first.result(30), second.result(30)) == ("done", "done")
     assert world.done == ["pay ann", "pay bo"]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(("verdict", "paid"), [("approve", ["pay ann"]), ("deny", [])])
+def test_the_next_run_settles_the_request_of_a_run_that_failed(
+    store, world, is_nested, verdict, paid
+):
+    second = chatting(payer(world, approval=lambda who: who == "ann"), world)
+    first = workflow(name="parent")(lambda who: second(who)) if is_nested else second
+    store.submit(first, "ann", id="r")
+    store.worker(first).run(until_idle=True)
+    with pytest.raises(perdure.RunFailedError):
+        store.run(first, "ann", id="r", budget=perdure.Budget(seconds=0.001))
+    session, run = store.session("chat"), store.submit(second, "bo")
+    with store.worker(second):
+        world.until(lambda: run.status == "waiting")
+        getattr(session, verdict)(session.pending()[0].id)
+        assert run.result(30) == "done"
+    assert world.done == [*paid, "pay bo"]
+    assert [message.text for message in session.messages()].count("done") == 1

@@ -17,7 +17,13 @@ from perdure.agent.options import (
 )
 from perdure.agent.output import TOOL_NAME, Output
 from perdure.agent.planning.actions import Rules
-from perdure.agent.planning.opening import Prompt, open_compaction, open_navigation, open_resume
+from perdure.agent.planning.opening import (
+    Prompt,
+    open_compaction,
+    open_navigation,
+    open_resume,
+    open_resume_if,
+)
 from perdure.agent.result import Result
 from perdure.agent.streaming import AsyncStream, Start, Stream
 from perdure.agent.tools import Approval, Tool, by_name, delegating_to
@@ -28,6 +34,7 @@ from perdure.session.events import Event
 from perdure.session.handle import Session
 from perdure.session.handle.control import provision
 from perdure.session.handle.family import awaited_by
+from perdure.session.operation import Operation
 from perdure.waiting import Work, block, wait
 
 
@@ -179,6 +186,13 @@ class Agent:
         if _checked(session).journal.read().position is None:
             raise NotFoundError(f"There is no session {session.id!r} to resume. Use `run`.")
         return (yield from self._lanes.operate(self, session, open_resume, options))
+
+    def wind_up_work(
+        self, session: Session, is_abandoned: Callable[[Operation], bool], deps: Any
+    ) -> Work[Result]:
+        """Carry out what an abandoned operation waited for, and end it before any model call."""
+        open = partial(open_resume_if, is_abandoned)
+        return self._lanes.operate(self, session, open, {"deps": deps, "limits": Limits(tokens=0)})
 
     def _step_or_work(
         self, session: Session | None, prompt: Any, options: RunOptions

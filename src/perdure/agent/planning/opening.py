@@ -99,6 +99,17 @@ def open_resume(writer: Writer, *, may_drive: bool) -> Opening:
     return writer.lane.last_finish or {"outcome": "completed", "runId": None}
 
 
+def open_resume_if(
+    is_meant: Callable[[Operation], bool], writer: Writer, *, may_drive: bool
+) -> Opening:
+    operation = writer.lane.operation
+    return (
+        "drive"
+        if may_drive and operation and is_meant(operation)
+        else {"outcome": "completed", "runId": None}
+    )
+
+
 def open_compaction(intent: JsonObject, writer: Writer, *, may_drive: bool) -> Opening:
     if not _continues(writer, "compaction", may_drive):
         _begin(writer, {"kind": "compaction", "resultEntryId": writer.new_id()} | intent)

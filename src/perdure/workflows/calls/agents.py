@@ -13,6 +13,7 @@ from perdure.ids import now_ms
 from perdure.plain import JsonObject, to_plain
 from perdure.session.handle import Session
 from perdure.session.handle.deciding import PendingCall
+from perdure.session.handle.family import awaited_by, can_go_on
 from perdure.session.messages import Message
 from perdure.session.operation import DEFAULT_POLL_MS, Operation
 from perdure.session.totals import Usage
@@ -20,7 +21,7 @@ from perdure.waiting import Work
 from perdure.workflows.budget import Spent
 from perdure.workflows.calls.steps import UNTYPED
 from perdure.workflows.errors import AgentFailedError, Halt
-from perdure.workflows.owners import begun, will_resume
+from perdure.workflows.owners import begun, owner_of, will_resume
 from perdure.workflows.replay import spend
 from perdure.workflows.replay.branch import Branch
 from perdure.workflows.replay.call import Call
@@ -118,6 +119,9 @@ class _AgentCall:
                 driver.check_limits()
                 result = yield from self.agent.work(self.session, self.prompt, **options)
             except BusyError:
+                yield from self.agent.wind_up_work(
+                    self.session, self._is_abandoned, self.options.get("deps")
+                )
                 result = Result(status="queued", session_id=self.session.id)
             finally:
                 driver.active.discard(call.place)
@@ -145,6 +149,15 @@ class _AgentCall:
         if prompt_id(operation.intent) in driver.given_up and not driver.stop:
             return False
         return will_resume(driver.journal.log, operation)
+
+    def _is_abandoned(self, operation: Operation) -> bool:
+        """No prompt may close it, since it has an approval or a reply to take, and no step will."""
+        return bool(
+            owner_of(operation)
+            and awaited_by(self.session, operation)
+            and can_go_on(self.session)
+            and not self._waits_for(operation)
+        )
 
     def _turn(self) -> JsonObject:
         """When to try a busy session again: after a person's decision, or else after a pause."""
