@@ -300,3 +300,22 @@ def test_a_waiting_child_parks_its_parent(store):
             time.sleep(0.01)
         store.get_run(children[0].id).signal("go", 4)
         assert run.result(30) == 4
+
+
+@pytest.mark.parametrize("then", ["completed", "waiting", "failed"])
+def test_a_child_whose_failure_was_caught_cannot_be_retried(store, then):
+    child = workflow(name="child")(lambda: 1 / 0)
+
+    @workflow
+    def parent():
+        perdure.gather(child, return_exceptions=True)
+        if then == "waiting":
+            perdure.wait("never")
+        assert then == "completed"
+
+    run = store.submit(parent)
+    store.worker(parent).run(until_idle=True)
+    failed = store.get_run(store.runs(parent=run.id)[0].id)
+    with pytest.raises(perdure.ConflictError, match="will not come back"):
+        failed.retry()
+    assert (run.status, failed.status) == (then, "failed")

@@ -1,6 +1,7 @@
 """What anyone may do to a run without driving it: cancel, signal, resolve and retry."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from perdure.errors import ConflictError, InvalidValueError
 from perdure.log import Draft, Journal, Lease, Record, View
@@ -9,7 +10,7 @@ from perdure.workflows import launch
 from perdure.workflows.budget import Budget
 from perdure.workflows.fold import FINISHED, RUNS, RunFold
 from perdure.workflows.leases import with_lease
-from perdure.workflows.owners import begun
+from perdure.workflows.owners import UNDER_WAY, begun
 from perdure.workflows.sessions import abort_agent, tell_session
 
 
@@ -130,9 +131,28 @@ def retry(journal: Journal[RunFold], budget: Budget | None) -> bool:
     """A child goes on only with its parents, so those that failed are retried too."""
     if list(lineage(journal))[-1].view.fold.passive:
         raise ConflictError(f"Run {journal.stream.id!r} was imported, so it can only be inspected.")
+    if journal.view.fold.status == "failed":
+        for child, parent in pairwise(lineage(journal)):
+            if not _comes_back_to(parent, child):
+                raise ConflictError(
+                    f"Run {journal.stream.id!r} cannot be retried: it goes on only with run "
+                    f"{parent.stream.id!r}, which will not come back to it. Start a new run."
+                )
     if not launch.reopen(journal, budget):
         launch.set_budget(journal, budget)
         return False
     for ancestor in list(lineage(journal))[1:]:
         launch.reopen(ancestor, None)
     return True
+
+
+def _comes_back_to(parent: Journal[RunFold], child: Journal[RunFold]) -> bool:
+    """A failure that the parent's code has dealt with is replayed from the parent's own record."""
+    view = launch.existing(parent)
+    if view.fold.status in ("completed", "aborted"):
+        return False
+    blamed = launch.ending(parent).get("places", ())
+    return any(
+        step["run"] == child.stream.id and (step["state"] in UNDER_WAY or place in blamed)
+        for place, step in begun(view, "child").items()
+    )
