@@ -64,6 +64,18 @@ def test_a_run_keeps_its_turn_across_a_crash(store, world):
     assert world.done == ["pay ann", "pay bo"]
 
 
+@pytest.mark.parametrize("is_child", [False, True])
+def test_a_run_that_nobody_resumes_does_not_hang_the_next(store, world, monkeypatch, is_child):
+    monkeypatch.setattr("perdure.workflows.calls.agents.WORKER_PATIENCE_MS", 0)
+    chat = chatting(payer(world, after=world.die), world)
+    flow = workflow(name="outer")(lambda who: chat(who)) if is_child else chat
+    world.crash(flow, "ann")
+    with pytest.raises(perdure.BusyError, match="Run 'r' was cut off"):
+        store.run(flow, "bo", id="next")
+    assert (store.run(flow, "ann", id="r"), store.run(flow, "bo", id="next")) == ("done", "done")
+    assert world.done == ["pay ann", "pay bo"]
+
+
 def test_a_step_keeps_its_turn_from_another_of_its_run(store, world):
     agent = payer(world, after=world.die)
 

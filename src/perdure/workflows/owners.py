@@ -2,7 +2,7 @@
 
 from perdure.log import Log, Record, View
 from perdure.session.operation import Operation
-from perdure.workflows.fold import FINISHED, RUNS, RunFold
+from perdure.workflows.fold import DRIVER, FINISHED, RUNS, RunFold
 from perdure.workflows.sessions import prompt_id
 
 UNDER_WAY = ("started", "pending")
@@ -39,6 +39,14 @@ def will_resume(log: Log, operation: Operation) -> bool:
         step.get("id") == id and step["state"] in UNDER_WAY
         for step in begun(view, "agent").values()
     )
+
+
+def undriven_owner(log: Log, operation: Operation) -> str | None:
+    """The outermost run that will go on with it, if no process is driving that run now."""
+    run = owner_of(operation) if will_resume(log, operation) else None
+    while run and (parent := log.journal(RUNS, run).read().header.get("parent")):
+        run = parent
+    return None if run is None or log.journal(RUNS, run).stream.is_leased(DRIVER) else run
 
 
 def _goes_on(log: Log, view: View[RunFold]) -> bool:

@@ -13,7 +13,7 @@ from perdure.ids import now_ms
 from perdure.plain import JsonObject, to_plain
 from perdure.session.handle import Session
 from perdure.session.handle.deciding import PendingCall
-from perdure.session.handle.family import awaited_by, can_go_on
+from perdure.session.handle.family import awaited_by, can_go_on, operation_of
 from perdure.session.messages import Message
 from perdure.session.operation import DEFAULT_POLL_MS, Operation
 from perdure.session.totals import Usage
@@ -21,7 +21,7 @@ from perdure.waiting import Work
 from perdure.workflows.budget import Spent
 from perdure.workflows.calls.steps import UNTYPED
 from perdure.workflows.errors import AgentFailedError, Halt
-from perdure.workflows.owners import begun, owner_of, will_resume
+from perdure.workflows.owners import begun, owner_of, undriven_owner, will_resume
 from perdure.workflows.replay import spend
 from perdure.workflows.replay.branch import Branch
 from perdure.workflows.replay.call import Call
@@ -36,6 +36,7 @@ from perdure.workflows.sessions import (
 )
 
 BUSY_PAUSE_MS = (32, 4096)
+WORKER_PATIENCE_MS = 3000
 
 
 def run_agent(
@@ -61,6 +62,7 @@ class _AgentCall:
         self.call, self.agent, self.prompt, self.options = call, agent, prompt, options
         self.driver, self.given = call.driver, session
         self.first_seen: Usage | None = None
+        self.stranded_since: int | None = None
 
     def finish(self) -> Work[Result]:
         call, cause = self.call, None
@@ -126,6 +128,7 @@ class _AgentCall:
             finally:
                 driver.active.discard(call.place)
             if result.status == "queued":
+                self._require_a_turn_to_come()
                 wait = self._turn()
             else:
                 self._charge(result.usage)
@@ -158,6 +161,22 @@ class _AgentCall:
             and can_go_on(self.session)
             and not self._waits_for(operation)
         )
+
+    def _require_a_turn_to_come(self) -> None:
+        """With no worker, nobody may ever resume the run that holds the session."""
+        operation, log = operation_of(self.session), self.driver.journal.log
+        if next(spend.lineage(self.driver)).parks or operation is None:
+            return
+        run = undriven_owner(log, operation) if can_go_on(self.session) else None
+        self.stranded_since = (self.stranded_since or now_ms()) if run else None
+        if self.stranded_since and now_ms() - self.stranded_since >= WORKER_PATIENCE_MS:
+            self.driver.halt(
+                BusyError(
+                    f"Run {run!r} was cut off in the middle of session {self.session.id!r}, and "
+                    "nothing is driving it. Resume it or cancel it, then run this one again."
+                )
+            )
+            raise Halt
 
     def _turn(self) -> JsonObject:
         """When to try a busy session again: after a person's decision, or else after a pause."""
