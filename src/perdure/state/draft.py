@@ -37,8 +37,8 @@ class Editing:
         if self.is_open:
             return
         # A draft that was open beside this one may hold parts of it, which its commit must copy.
-        other = committing.get()
-        if other is None or other._began > self._ended:
+        other = committing.get()  # Ctrl-C may have left one there that has ended since
+        if other is None or not other.is_open or other._began > self._ended:
             raise ConflictError(
                 "This draft's transaction has ended. Read the state or begin another transaction. "
                 "To keep a part of a draft, copy it inside the block with perdure.to_plain()."
