@@ -1,4 +1,5 @@
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,3 +33,11 @@ def background():
 @pytest.fixture
 def ledger(tmp_path):
     return Ledger(tmp_path / "ledger")
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Moves the clock on."""
+    skipped, real = [], time.time_ns
+    monkeypatch.setattr("perdure.ids.time_ns", lambda: real() + sum(skipped) * 10**9)
+    return skipped.append

@@ -9,14 +9,6 @@ from perdure.testing import call, say, script
 from tests.support.agents import calls, once_then_done
 
 
-@pytest.fixture
-def later(monkeypatch):
-    """Moves the clock on."""
-    skipped, real = [], time.time_ns
-    monkeypatch.setattr("perdure.ids.time_ns", lambda: real() + sum(skipped) * 10**9)
-    return skipped.append
-
-
 @pytest.mark.parametrize("worker", ["tool", "sub-agent", "sub-agent's tool"])
 @pytest.mark.parametrize(("seconds", "error"), [(1, None), (200, "max_seconds")])
 def test_work_after_an_approval_counts(session, later, worker, seconds, error):

@@ -61,7 +61,7 @@ def test_a_worker_asks_no_sooner_than_it_was_told_whatever_other_lanes_do(store,
     assert (side.messages()[-1].text, model.asked) == ("done", [None])
 
 
-def test_a_reply_that_cannot_be_fetched_fails_the_run(session, drive):
+def test_a_reply_that_cannot_be_fetched_for_an_hour_fails_the_run(session, drive, later):
     def model(request):
         if request.deferred:
             raise KeyError("no such job")
@@ -70,8 +70,12 @@ def test_a_reply_that_cannot_be_fetched_fails_the_run(session, drive):
     model.cancel = (cancelled := []).append
     agent = Agent(model, max_attempts=3)
     agent.run(session, "go")
-    *earlier, last = (drive(agent.resume, session) for _ in range(3))
-    assert [each.status for each in earlier] == ["waiting", "waiting"]
+    earlier = [drive(agent.resume, session) for _ in range(5)]
+    assert {(each.status, each.error) for each in earlier} == {
+        ("waiting", "KeyError: 'no such job'")
+    }
+    later(3600)
+    last = drive(agent.resume, session)
     assert (last.error_code, last.error) == ("model_error", "KeyError: 'no such job'")
     assert cancelled == [Slow().handle]
 

@@ -271,3 +271,18 @@ def test_a_tool_that_awaits_a_cancelled_task_has_failed(session, drive, is_async
     agent = Agent(script(call("fetch"), say("done")), tools=[fn])
     assert drive(agent.run, session, "go").text == "done"
     assert "awaited something that was cancelled" in session.messages()[-2].text
+
+
+def test_a_driver_that_lost_its_lease_does_not_return_anothers_answer(store, session, location):
+    def model(request):
+        raise ModelError("busy", retry=True)
+
+    def take_over(event):
+        if event.type == "usage":  # next it backs off, and then has nothing to write
+            store.close()
+            with perdure.open(location) as other:
+                Agent(script(say("theirs"))).run(other.session(session.id), "new")
+            session.messages()  # as the thread that watches for aborts would
+
+    with pytest.raises(perdure.BusyError):
+        Agent(model, retry_delay=0).run(session, "go", on_event=take_over)

@@ -216,3 +216,28 @@ def test_a_budget_that_stops_one_sub_agent_lets_anothers_tool_finish(store, ledg
     with pytest.raises(perdure.RunFailedError):
         store.run(job, budget=perdure.Budget(tokens=300))
     assert ledger.lines == ["quick", "slow"]
+
+
+def test_an_exit_inside_a_sub_agent_starts_nothing_more(session, ledger):
+    clerk = Agent(once_then_done("leave"), tools=[tool(name="leave")(lambda: sys.exit())])
+    gate = threading.Event()
+    send = tool(name="send")(lambda n: gate.wait(3) or ledger.add(n))
+    reply = calls(call("clerk", prompt="Go."), call("send", n=1), call("send", n=2))
+    agent = Agent(script(reply), tools=[clerk.as_tool("clerk"), send], max_parallel_tools=2)
+    with pytest.raises(SystemExit):
+        agent.run(session, "go")
+    assert ([each.reason for each in session.in_flight().calls], ledger.lines) == (
+        ["started", "started", "ready"],
+        [],
+    )
+    gate.set()
+
+
+def test_closing_a_sub_agent_reports_its_own_run(store, session, ledger):
+    agent = approving(ledger)
+    child = store.session(agent.run(session, "go").pending[0].session_id)
+    child.abort()
+    Agent(lambda request: "Unrelated.").run(child, "Something else.")
+    session.abort()
+    agent.resume(session)
+    assert [each.text for each in results(session)] == ["The sub-agent aborted."]

@@ -187,3 +187,21 @@ def test_the_next_run_settles_the_request_of_a_run_that_failed(
         assert run.result(30) == "done"
     assert world.done == [*paid, "pay bo"]
     assert [message.text for message in session.messages()].count("done") == 1
+
+
+def test_a_step_that_was_given_up_does_not_keep_other_runs_waiting(store):
+    @workflow
+    async def impatient():
+        async def hang(request):
+            await asyncio.Event().wait()
+
+        with suppress(TimeoutError):
+            await asyncio.wait_for(Agent(hang).arun(store.session("chat"), "one"), 1)
+        await perdure.await_signal("never")
+
+    other = workflow(name="other")(
+        lambda: Agent(lambda _: "hi").run(store.session("chat"), "two").text
+    )
+    run = store.submit(impatient)
+    store.worker(impatient).run(until_idle=True)
+    assert (run.status, store.run(other)) == ("waiting", "hi")

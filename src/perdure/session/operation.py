@@ -29,6 +29,14 @@ class Step(msgspec.Struct, frozen=True):
     error: JsonObject | None = None
 
 
+class Outage(msgspec.Struct, frozen=True):
+    """The fetches of a deferred reply that have failed in a row."""
+
+    since: int
+    count: int = 0
+    message: str = ""  # of the last
+
+
 class Operation(msgspec.Struct):
     id: str
     intent: JsonObject
@@ -45,7 +53,7 @@ class Operation(msgspec.Struct):
     deferred: JsonObject | None = None
     failure: JsonObject | None = None
     fetched_id: str | None = None
-    failed_fetches: list[str] = []  # why each has failed, of those since the model last answered
+    outage: Outage | None = None
     answered_at: int = 0  # when the last request or fetch ended
     overflow_used: bool = False
     has_result: bool = False  # the summary that a compaction or a navigation is for
@@ -165,8 +173,9 @@ class Operation(msgspec.Struct):
         self.answered_at = record["timestamp"]
         if record["cause"] == "deferred_fetch":
             self.fetched_id, failure = entry_id, record.get("failure", {})
-            goes_on = failure.get("retry")
-            self.failed_fetches = [*self.failed_fetches, failure["message"]] if goes_on else []
+            before, self.outage = self.outage or Outage(self.answered_at), None
+            if failure.get("retry"):
+                self.outage = Outage(before.since, before.count + 1, failure["message"])
             if self.failure and self.failure["entryId"] == entry_id and not self.failure["source"]:
                 self.failure = self.failure | {"source": "deferred_fetch"}
         elif "failure" in record and self.step and self.step.result_id == entry_id:

@@ -36,7 +36,7 @@ def will_resume(log: Log, operation: Operation) -> bool:
         return False
     view, id = log.journal(RUNS, run).read(), prompt_id(operation.intent)
     return _goes_on(log, view) and any(
-        step.get("id") == id and step["state"] in UNDER_WAY
+        step.get("id") == id and step["state"] in UNDER_WAY and "given_up" not in step
         for step in begun(view, "agent").values()
     )
 

@@ -25,6 +25,8 @@ from perdure.waiting import Job, Work
 if TYPE_CHECKING:
     from perdure.agent.agent import Agent
 
+_EXITS = (KeyboardInterrupt, SystemExit)  # unlike a sub-agent's other errors, they wait for nothing
+
 
 class Calling:
     """Each of its collections is by the call's index in its reply."""
@@ -103,7 +105,7 @@ class Calling:
             if not job.done:
                 continue
             call, how = scene.call(index), self._runs[index].how
-            if job.error and call.child_id:
+            if job.error and call.child_id and not isinstance(job.error, _EXITS):
                 self.failure = self.failure or job.error
                 self._end_span(index, None, job.error)
                 del self.jobs[index]  # the planner still takes it to be running

@@ -1,17 +1,19 @@
 """A call of a sub-agent: a run in a linked session, on what is left of its parent's limits."""
 
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from perdure.agent.driving.scene import Scene
 from perdure.agent.entries import told, told_unknown
 from perdure.agent.models import describe
 from perdure.agent.options import Limits
-from perdure.agent.result import Result
+from perdure.agent.result import Result, finished, reply_at
 from perdure.errors import BusyError
 from perdure.ids import now_ms
+from perdure.log import Record
 from perdure.plain import JsonObject, encode
+from perdure.session import keys
 from perdure.session.calls import Call
+from perdure.session.handle.family import operation_of
 from perdure.session.totals import Usage
 from perdure.session.writer import Writer
 from perdure.waiting import Work, pause
@@ -56,11 +58,24 @@ class Delegation:
     def close(self) -> Work[Result]:
         if not self.child.info().exists:
             return self._absent()
-        self.child.abort()
-        while True:
-            with suppress(BusyError):
-                return (yield from self._agent.resume_work(self.child, deps=self._scene.deps))
-            yield from pause(BUSY_SECONDS)
+        while not self._finish() and operation_of(self.child):
+            self.child.abort()
+            try:
+                yield from self._agent.resume_work(self.child, deps=self._scene.deps)
+            except BusyError:
+                yield from pause(BUSY_SECONDS)
+        view, finish = self.child.journal.view, self._finish()
+        if finish is None:
+            return self._absent()
+        return finished(view, finish, reply_at(view, finish.get("answerId")), self._agent.output)
+
+    def _finish(self) -> Record | None:
+        """Of this call's own run: someone may have gone on with its session since."""
+        view = self.child.journal.read()
+        carrier = view.find(keys.PROVISIONED + self._started["resultEntryId"])
+        return (
+            view.find(keys.FINISHED + (carrier.get("runId") or carrier["id"])) if carrier else None
+        )
 
     def _absent(self) -> Result:
         """One that had begun may have had effects, which a fresh start could repeat."""

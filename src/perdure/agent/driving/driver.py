@@ -15,7 +15,7 @@ from perdure.agent.planning.actions import Action, Ask, BackOff, Fetch, Run, Vet
 from perdure.agent.planning.opening import Opening
 from perdure.agent.planning.planner import plan
 from perdure.agent.result import Result, finished, reply_at
-from perdure.errors import PerdureError
+from perdure.errors import BusyError, PerdureError
 from perdure.log import Lease, Record
 from perdure.session.branch import SessionView
 from perdure.session.events import event_of
@@ -48,7 +48,7 @@ class Driver:
                     yield from self._carry_out(actions)
                 elif waiting := self._waiting():
                     return waiting
-                actions = self._commit(self._decide)
+                actions = self._commit(self._go_on)
             return None if scene.known.closing else self._finished(scene.lane.last_finish or {})
         except BaseException as error:
             self._let_go(error)
@@ -60,6 +60,13 @@ class Driver:
         opening = open(writer)
         self._scene.known.closing = opening == "close"
         return self._decide(writer) if isinstance(opening, str) else opening
+
+    def _go_on(self, writer: Writer) -> list[Action]:
+        """A commit that writes nothing tests no lease, and would take another's end for ours."""
+        operations = writer.lane.operations
+        if not operations or operations[-1].id != self._scene.lane.operations[-1].id:
+            raise BusyError(f"Another process has taken over session {self._session.id!r}.")
+        return self._decide(writer)
 
     def _decide(self, writer: Writer) -> list[Action]:
         for settle in self._scene.outcomes:
@@ -142,6 +149,7 @@ class Driver:
             operation_id=operation.id,
             message=self._reply(operation.answer_id),
             pending=pending,
+            error=operation.outage.message if operation.outage else None,
             poll_ms=poll_ms(session, operation),
             turns=operation.turns,
             usage=session.spent(),

@@ -20,6 +20,7 @@ from perdure.plain import JsonObject
 from perdure.session.operation import Operation, Step
 from perdure.session.writer import Writer
 
+OUTAGE_MS = 3_600_000
 ASK_FOR_OUTPUT = "Give your answer by calling the tool `final_result`."
 
 
@@ -56,8 +57,9 @@ def _fetch(writer: Writer, rules: Rules, known: Known, handle: JsonObject) -> Pl
     if not known.fetched:
         return [Fetch(handle)]
     error = rules.limits.overdue(operation := writer.operation, writer.now)
-    if len(operation.failed_fetches) >= rules.max_attempts:
-        error = {"code": "model_error", "message": operation.failed_fetches[-1]}
+    if (outage := operation.outage) and outage.count >= rules.max_attempts:
+        if writer.now - outage.since >= OUTAGE_MS:
+            error = {"code": "model_error", "message": outage.message}
     if error and not known.cancelled_deferred:
         return [Fetch(handle, cancel=True)]
     return _finish(writer, "failed", error) if error else []

@@ -19,7 +19,7 @@ from perdure.session.operation import DEFAULT_POLL_MS, Operation
 from perdure.session.totals import Usage
 from perdure.waiting import Work
 from perdure.workflows.budget import Spent
-from perdure.workflows.calls.steps import UNTYPED
+from perdure.workflows.calls.steps import UNTYPED, is_cancellation
 from perdure.workflows.errors import AgentFailedError, Halt
 from perdure.workflows.owners import begun, owner_of, undriven_owner, will_resume
 from perdure.workflows.replay import spend
@@ -80,8 +80,8 @@ class _AgentCall:
             except Halt:
                 self._withdraw_if_cancelled()
                 raise
-            except BaseException:  # its task was cancelled, which leaves no record
-                self.driver.given_up.add(self.id)
+            except BaseException as interruption:
+                self._give_up(interruption)
                 raise
             else:
                 self._record(result)
@@ -96,9 +96,15 @@ class _AgentCall:
             self.id = self._prompt_id(first_id)
         self.suffix = self.id.removeprefix(first_id)
         self.links: JsonObject = {"session": self.session.id, "lane": self.session.lane_name}
-        if call.state != "started":
-            is_linked = self.given is None
-            call.write("started", attempt=self.attempt, id=self.id, linked=is_linked, **self.links)
+        self.start = {"attempt": self.attempt, "id": self.id, "linked": self.given is None}
+        if call.state != "started" or "given_up" in call.last:
+            call.write("started", **self.start, **self.links)
+
+    def _give_up(self, interruption: BaseException) -> None:
+        """Code that cancels this step's task goes on without it, so others need not wait for it."""
+        self.driver.given_up.add(self.id)
+        if is_cancellation(interruption) and not self.driver.stop:
+            self.call.write_later("started", **self.start, **self.links, given_up=True)
 
     def _prompt_id(self, first_id: str) -> str:
         """A retry goes on with its earlier prompt, or sends it again if that came to nothing."""

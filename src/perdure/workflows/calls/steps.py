@@ -80,7 +80,7 @@ def record(branch: Branch, name: str, input: Json, work: Callable[[], Work[Json]
     return recorded(Call(branch, "step", name, input))
 
 
-def _is_cancellation(error: BaseException) -> bool:
+def is_cancellation(error: BaseException) -> bool:
     return type(error).__name__ == "CancelledError"  # without importing asyncio
 
 
@@ -136,7 +136,7 @@ class _Step:
         try:
             yield from hold(call.branch, [driver.unknown[call.place]])
         except BaseException as error:
-            if _is_cancellation(error):
+            if is_cancellation(error):
                 driver.halt(Leave("blocked", list(driver.unknown.values())))
             raise
 
@@ -245,7 +245,7 @@ class _Step:
         """Code that catches an interruption must not go on as if the step had not begun."""
         if isinstance(error, Halt):
             return
-        if not _is_cancellation(error):
+        if not is_cancellation(error):
             self.driver.halt(error)
         elif self.call.state == "started" and not self.driver.stop:
             self.driver.halt(Leave("queued"))
