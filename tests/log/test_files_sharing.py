@@ -58,7 +58,7 @@ def test_processes_that_are_killed_lose_nothing_acknowledged(log, tmp_path, meth
         for number in range(kills + 2):
             store = log if method == "fork" else log.root
             living.append(in_child(write_for_ever, store, f"p{number}", receipts, method=method))
-            until(lambda name=f"p{number} ": name in receipts.read_text())
+            until(lambda name=f"p{number} ": name in receipts.read_text(), seconds=60)
             if len(living) == 3:
                 (victim := living.pop(chance.randrange(3))).kill()
                 victim.join()
@@ -81,18 +81,18 @@ def test_a_lease_ends_with_its_process_even_if_a_forked_child_lives_on(log, tmp_
         assert log.stream(NOTES, "a").lease("main")
         if os.fork() == 0:
             ready.touch()
-            until(finish.exists)
+            until(finish.exists, seconds=60)
             os._exit(0)
         time.sleep(60)
 
     stream, holder = log.stream(NOTES, "a"), in_child(hold)
     try:
-        until(ready.exists)
+        until(ready.exists, seconds=60)
         assert stream.is_leased("main")
         assert stream.lease("main") is None
     finally:
         holder.kill()
-        until(lambda: holder.exitcode is not None)
+        until(lambda: holder.exitcode is not None, seconds=60)
         is_free = not stream.is_leased("main") and stream.lease("main")
         finish.touch()
     assert is_free
@@ -156,7 +156,7 @@ def test_a_listener_that_raises_does_not_stop_the_watching(log, capsys):
     stop = log.journal(NOTES, "a").watch(listener)
     for seq in (2, 3):
         add(reopened(log), "more")
-        until(lambda seq=seq: seq in seen)
+        until(lambda seq=seq: seq in seen, seconds=60)
     stop()
     assert "a faulty listener" in capsys.readouterr().err
 

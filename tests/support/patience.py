@@ -3,8 +3,8 @@
 import time
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
