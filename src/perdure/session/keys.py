@@ -36,6 +36,12 @@ def target_in(record: Record, id: str) -> JsonObject:
     return next(target for target in targets_of(record) if target["id"] == id)
 
 
+def taker_of(carrier: Record) -> str | None:
+    """The operation that took what a record carries. None for what was left for the next run."""
+    taker: str | None = carrier.get("id" if carrier["type"] == "operation_started" else "runId")
+    return taker
+
+
 def outcomes_in(line: Record) -> list[JsonObject]:
     """What a result says of calls whose outcome is or was unknown: a sub-agent's, and its own."""
     if ("outcome" not in line and "childOutcomes" not in line) or line.get("type") != "message":

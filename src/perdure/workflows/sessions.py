@@ -62,7 +62,7 @@ def came_to_nothing(session: Session, id: str) -> bool:
         return False
     if view.find(keys.CANCELLED + id):
         return True
-    taker = carrier["id"] if carrier["type"] == "operation_started" else carrier.get("runId")
+    taker = keys.taker_of(carrier)
     if taker and (finish := view.find(keys.FINISHED + taker)):
         return bool(finish["outcome"] != "completed")
     operation = operation_of(session)

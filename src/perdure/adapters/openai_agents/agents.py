@@ -124,17 +124,16 @@ class _Copier:
 
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:
             name, parsed = original.qualified_name, _parsed(arguments)
+            if not in_workflow():
+                with own_key(name, parsed):
+                    return await original.on_invoke_tool(context, arguments)
             run = partial(raising.on_invoke_tool, context, arguments)
-
             types = _types_of(original, context.agent)
             dump = partial(_recorded, tool=original, types=types)
 
             async def body() -> Json:
                 return dump(await run())
 
-            if not in_workflow():
-                with own_key(name, parsed):
-                    return await original.on_invoke_tool(context, arguments)
             require_async_workflow()  # an approved call comes before any call of the model
             try:
                 if is_agent:

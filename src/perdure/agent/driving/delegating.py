@@ -73,9 +73,8 @@ class Delegation:
         """Of this call's own run: someone may have gone on with its session since."""
         view = self.child.journal.read()
         carrier = view.find(keys.PROVISIONED + self._started["resultEntryId"])
-        return (
-            view.find(keys.FINISHED + (carrier.get("runId") or carrier["id"])) if carrier else None
-        )
+        taker = keys.taker_of(carrier) if carrier else None
+        return view.find(keys.FINISHED + taker) if taker else None
 
     def _absent(self) -> Result:
         """One that had begun may have had effects, which a fresh start could repeat."""

@@ -159,7 +159,4 @@ def _run_of(writer: Writer, entry_id: str) -> str | None:
         raise ConflictError(
             f"The id {entry_id!r} is that of an entry, not of a prompt on this lane."
         )
-    run_id: str | None = (
-        carrier["id"] if carrier["type"] == "operation_started" else carrier.get("runId")
-    )
-    return run_id
+    return keys.taker_of(carrier)
