@@ -4,18 +4,13 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from perdure.agent.result import Result
 from perdure.session.events import Event
 from perdure.waiting import Work, block, wait
 
-if TYPE_CHECKING:
-    from asyncio import Task
-
 Start: TypeAlias = Callable[[Callable[[Event], object]], Work[Result]]
-
-_tasks: set["Task[Result]"] = set()  # an event loop keeps only weak references to its tasks
 
 
 class Stream:
@@ -83,8 +78,6 @@ class AsyncStream:
         self._task = loop.create_task(
             wait(start(lambda event: loop.call_soon_threadsafe(self._put, event)))
         )
-        _tasks.add(self._task)
-        self._task.add_done_callback(_tasks.discard)
         self._task.add_done_callback(lambda _: self._put(None))
 
     def _put(self, event: Event | None) -> None:

@@ -17,7 +17,6 @@ RETRY_SECONDS = 1
 STOP_PATIENCE_SECONDS = 5
 
 _listening: ContextVar["Feed | None"] = ContextVar("perdure_listening", default=None)
-_tasks: set[object] = set()  # an event loop holds its tasks weakly
 
 
 class Feed:
@@ -90,9 +89,7 @@ class Feed:
     def start_task(self) -> Callable[[], None]:
         import asyncio
 
-        task = asyncio.create_task(wait(self.run()))
-        _tasks.add(task)
-        task.add_done_callback(_tasks.discard)
+        asyncio.create_task(wait(self.run()))  # noqa: RUF006 (`wait` keeps it alive)
         return self.stop
 
     def start_thread(self) -> Callable[[], None]:

@@ -1,8 +1,8 @@
 """The two ways to run `Work`. asyncio is imported late, because sync programs never need it."""
 
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from contextvars import copy_context
+from contextlib import closing, suppress
+from contextvars import Context, copy_context
 from functools import partial, wraps
 from queue import Empty, SimpleQueue
 from threading import TIMEOUT_MAX
@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from perdure.waiting import threads
 from perdure.waiting.jobs import Bell, Job, Wait, Work, on_loop
+from perdure.waiting.stranded import has_ended, lookout
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,8 +39,10 @@ def block(work: Work[T], stop: Bell | None = None) -> T:
                     job.cancel()
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
-    except BaseException:
-        work.close()  # Ctrl-C may have struck between two waits
+    except BaseException as interruption:
+        if not has_ended(work):  # Ctrl-C has struck between two waits
+            with closing(work), suppress(StopIteration):
+                work.throw(interruption)
         raise
 
 
@@ -72,7 +75,19 @@ async def wait(work: Work[T]) -> T:
     """Run `work` without blocking the event loop. Cancellation is thrown into it."""
     import asyncio
 
-    loop, woken, context = asyncio.get_running_loop(), asyncio.Event(), copy_context()
+    task, context = asyncio.current_task(), copy_context()
+    assert task
+    try:
+        lookout.add(work, task, context)
+        return await _wait(work, context)
+    finally:
+        lookout.drop_if_ended(work)
+
+
+async def _wait(work: Work[T], context: Context) -> T:
+    import asyncio
+
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
     wake = partial(on_loop, loop, woken.set)
     outcome: list[T] = []
     error: BaseException | None = None
@@ -88,7 +103,7 @@ async def wait(work: Work[T]) -> T:
         try:
             waited = await offload(advance, error)
         except asyncio.CancelledError as cancelled:
-            if getattr(work, "gi_frame", None) is None:
+            if has_ended(work):
                 raise
             error = cancelled
             continue
