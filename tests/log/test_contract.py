@@ -260,10 +260,13 @@ def test_a_turn_keeps_other_writers_out(log, opened):
     view, other = write(log, "a", {"text": "first"}), opened()
     texts(other, "a")
     rival = threading.Thread(target=write, args=(other, "a", {"text": "rival"}))
-    with view.stream.turn():
+
+    def write_slowly():
         rival.start()
         rival.join(0.1)
         write(log, "a", {"text": "mine"})
+
+    view.stream.in_turn(write_slowly)
     rival.join()
     assert texts(log, "a") == ["first", "mine", "rival"]
 

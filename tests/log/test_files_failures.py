@@ -259,8 +259,8 @@ def test_writers_still_exclude_each_other_after_the_locks_were_removed(log, lose
     lose(log)
     add(other := reopened(log), "b")
     read(log)
-    with other.stream(NOTES, "a").turn(), pytest.raises(BusyError, match="has been writing"):
-        add(log, "c")
+    with pytest.raises(BusyError, match="has been writing"):
+        other.stream(NOTES, "a").in_turn(lambda: add(log, "c"))
     with pytest.raises(BusyError, match="no longer holds"):
         add(log, "c", lease=lease)
 
@@ -296,7 +296,8 @@ def test_ctrl_c_at_any_moment_leaves_the_stream_whole_and_unlocked(log, moment, 
         if moment == "torn tail":
             with file_of(log, id).open("ab") as file:
                 file.write(b'{"kind"')
-        if not interrupted(lambda id=id: add(log, "x", "y", id=id), step):
+        ctrl_c = interrupted(lambda id=id: add(log, "x", "y", id=id), step)
+        if not ctrl_c:
             break
         add(other, "theirs", id=id)
         add(log, "ours", id=id)

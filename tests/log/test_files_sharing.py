@@ -137,11 +137,14 @@ def test_a_child_forked_while_a_thread_commits_can_write(log):
 def test_a_frozen_writer_stops_writers_but_not_readers(log, monkeypatch):
     monkeypatch.setattr(turn, "WRITER_PATIENCE_SECONDS", 0.01)
     add(log, "a")
-    with log.stream(NOTES, "a").turn():
-        other = reopened(log)
+    other = reopened(log)
+
+    def while_frozen():
         assert texts(other) == ["a"]
-        with pytest.raises(BusyError, match="frozen"):
-            add(other, "b")
+        add(other, "b")
+
+    with pytest.raises(BusyError, match="frozen"):
+        log.stream(NOTES, "a").in_turn(while_frozen)
     add(other, "b")
 
 

@@ -265,8 +265,7 @@ def frozen():
     yield from ({"text": "x" * 1000} for _ in range(3000))
     print("stuck")
     input()
-with log.stream(NOTES, "a").turn():
-    log.journal(NOTES, "b").create({}, frozen())
+log.stream(NOTES, "a").in_turn(lambda: log.journal(NOTES, "b").create({}, frozen()))
 """
     url = postgres.new_store()
     log = opened(url)

@@ -1,6 +1,5 @@
 """Ctrl-C at each point where Python can deliver it. No run may stay leased."""
 
-import gc
 import itertools
 from contextlib import suppress
 
@@ -13,9 +12,14 @@ from tests.support.interruption import interrupted
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
+@perdure.step
+def one():
+    return 1
+
+
 @perdure.workflow(name="leaf of an interrupted run")
 def leaf():
-    return 1
+    return one()
 
 
 @perdure.workflow(name="root of an interrupted run")
@@ -57,10 +61,8 @@ def test_no_lease_outlives_ctrl_c(tmp_path, prepare):
         with perdure.open(tmp_path / str(step)) as store:
             # Python's own Thread.start is not proof against Ctrl-C, so start the watcher here.
             store.log.journal(RUNS, "other").watch(lambda view: None)
-            was_interrupted = interrupted(prepare(store), step)
-            if leased(store):
-                gc.collect()  # work that was left waiting ends when its traceback goes
+            ctrl_c = interrupted(prepare(store), step)
             assert leased(store) == [], step
-        if not was_interrupted:
+        if not ctrl_c:
             break
     assert step > 50

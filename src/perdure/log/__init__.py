@@ -12,7 +12,7 @@ from perdure.log.contract import (
     Stream,
     Summary,
 )
-from perdure.log.holding import holding
+from perdure.log.holding import TakeLease, holding, with_leases
 from perdure.log.journal import Draft, Journal
 from perdure.log.log import Log
 from perdure.log.view import View
@@ -31,6 +31,8 @@ __all__ = [
     "Record",
     "Stream",
     "Summary",
+    "TakeLease",
     "View",
     "holding",
+    "with_leases",
 ]

@@ -6,7 +6,6 @@ line that a back end returns has passed its checksum and ends in a newline.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
 import msgspec
@@ -15,6 +14,7 @@ from perdure import plain
 from perdure.errors import ConflictError
 from perdure.plain import JsonObject
 
+T = TypeVar("T")
 Record: TypeAlias = JsonObject
 Key: TypeAlias = tuple[str, int]  # a key, and the number of a record that has it
 
@@ -186,8 +186,11 @@ class Stream(ABC):
         return seq + 1
 
     @abstractmethod
-    def turn(self) -> AbstractContextManager[object]:
-        """Keep other writers out for a moment, so that one who lost a race cannot starve."""
+    def in_turn(self, action: Callable[[], T]) -> T:
+        """Keep other writers out during `action`, so that one who lost a race cannot starve.
+
+        It is no context manager, since Ctrl-C can strike before the first line of an `__exit__`.
+        """
 
     @abstractmethod
     def load_checkpoint(self) -> tuple[Position, bytes] | None:

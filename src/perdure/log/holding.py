@@ -1,14 +1,15 @@
-"""Holds a lease for some work, and lets go of it wherever Ctrl-C lands."""
+"""Holds leases for some work, and lets go of them wherever Ctrl-C lands."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from perdure.log.contract import Lease
 from perdure.log.journal import Journal
 from perdure.waiting import Work
 
 T = TypeVar("T")
+TakeLease: TypeAlias = Callable[[str], Lease | None]
 
 
 def holding(
@@ -23,3 +24,25 @@ def holding(
     finally:
         if lease:  # Ctrl-C may have landed on the way into the block, or out of it
             lease.release()
+
+
+def with_leases(journal: Journal[Any], action: Callable[[TakeLease], T]) -> T:
+    """For what never waits. The leases that `action` takes end with it."""
+    taken: list[Lease | None] = []
+
+    def take(name: str) -> Lease | None:
+        taken.append(journal.stream.lease(name))
+        return taken[-1]
+
+    def release() -> None:
+        for lease in filter(None, taken):
+            lease.release()
+
+    try:
+        try:
+            return action(take)
+        finally:
+            release()
+    except BaseException:  # Ctrl-C may have struck inside `finally`
+        release()
+        raise

@@ -108,8 +108,10 @@ class Journal(Generic[F]):
             except Moved:
                 pass
             for _ in range(TURNS):
-                with suppress(Moved), self.stream.turn():
-                    return self._attempt(self.read(), decide, lease, header)
+                with suppress(Moved):
+                    return self.stream.in_turn(
+                        lambda: self._attempt(self.read(), decide, lease, header)
+                    )
             raise Moved(f"{self.stream.where} keeps changing. Try again.")
 
     def _attempt(

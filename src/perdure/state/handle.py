@@ -189,6 +189,8 @@ class State:
                     result = yield from call(handler, draft, command)
                     commit = transaction.commit(id, partial(issue, result))
                     *_, receipt = yield from resumably(commit)
+                else:
+                    transaction.end()  # as a commit does, since Ctrl-C may strike in `finally`
             finally:
                 transaction.end()
             if "histories" not in receipt:
@@ -292,7 +294,9 @@ class State:
         turn = Turn(self._journal, self._options.timeout)
         try:
             yield from turn.take()
-            return action(self._journal, *args)
+            result = action(self._journal, *args)
+            turn.leave()  # Ctrl-C may strike in `finally`
+            return result
         finally:
             turn.leave()
 

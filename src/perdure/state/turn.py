@@ -31,7 +31,8 @@ class _Queues:
         after_fork(self.reset)
 
     def reset(self) -> None:
-        self.pid, self.mutex = os.getpid(), threading.Lock()
+        self.pid = os.getpid()
+        self.mutex = threading.RLock()  # the garbage collector may end a transaction anywhere
         self.waiting: dict[str, deque[Turn]] = {}  # the first of each has its turn
         self.busy: set[str] = set()  # these had a turn at the last look, and should let others in
         self.is_watched = False
@@ -42,7 +43,7 @@ class _Queues:
             sleep(WATCH_SECONDS)
             with self.mutex:
                 now = monotonic()
-                firsts = [queue[0] for queue in self.waiting.values() if queue]
+                firsts = [queue[0] for queue in list(self.waiting.values()) if queue]
                 late = [turn for turn in firsts if turn.expires < now]
                 leases = [turn.step_aside() for turn in late]
                 self.busy = set(self.waiting)

@@ -52,6 +52,19 @@ class Pool:
             del task, tell
 
 
+def if_free(mutex: "threading.RLock", action: Task) -> bool:
+    """Call `action` under `mutex`, unless another thread has it."""
+    try:
+        if is_free := mutex.acquire(blocking=False):  # in here, since Ctrl-C may strike after it
+            action()
+        return is_free
+    finally:
+        try:  # noqa: SIM105 (Ctrl-C could strike in `suppress`)
+            mutex.release()
+        except RuntimeError:  # it was not free
+            pass
+
+
 def after_fork(reset: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)

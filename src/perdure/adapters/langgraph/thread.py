@@ -17,6 +17,7 @@ from perdure.plain import JsonObject
 from perdure.session.branch import SessionView
 from perdure.session.writer import Writer
 from perdure.store import Store
+from perdure.waiting.threads import if_free
 
 T = TypeVar("T")
 
@@ -206,11 +207,9 @@ class Threads:
     def _drop_lines(self) -> None:
         """Lines go first: a turn needs few of them back, but an index needs them all."""
         for id, (thread, size) in list(self._threads.items()):
-            if thread.lines.size and thread.mutex.acquire(blocking=False):
-                thread.lines.drop()
+            if thread.lines.size and if_free(thread.mutex, thread.lines.drop):
                 self._size += thread.size - size
                 self._threads[id] = thread, thread.size
-                thread.mutex.release()
                 if self._size <= CACHED_BYTES * 7 // 8:  # so that not every call comes here
                     return
 

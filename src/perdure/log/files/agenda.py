@@ -84,9 +84,13 @@ class Agenda:
 
     def _tidy(self, name: str, row: Row | None) -> None:
         """Remove a mark that is left over, unless a writer is about to need it."""
-        with suppress(OSError, PerdureError), self._log.locked_if_free(self._kind, name) as is_ours:
-            if is_ours and self._log.stamp(self._kind, name) == (row and row.stamp):
+
+        def tidy(is_locked: bool) -> None:
+            if is_locked and self._log.stamp(self._kind, name) == (row and row.stamp):
                 self.unmark(name)
+
+        with suppress(OSError, PerdureError):
+            self._log.lock_if_free(self._kind, name, tidy)
 
     def _sweep(self) -> list[Row]:
         if not self._log.exists():

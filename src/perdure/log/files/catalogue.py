@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
@@ -10,6 +11,7 @@ from perdure.log.contract import Kind, Summary
 from perdure.log.files.locks import byte_for
 from perdure.log.files.names import GOING, SUFFIX, id_in
 from perdure.log.files.shard import Row, Shard, stamp_of
+from perdure.log.files.turn import Turn
 from perdure.log.journal import MISSHAPEN, Journal
 from perdure.log.listing import summary_of
 from perdure.plain import JsonObject
@@ -91,23 +93,20 @@ class Catalogue:
 
     def forget(self, name: str) -> None:
         """Durably remove what is cached of this stream. Hold the stream's lock."""
-        disk, locks, path = self._log.disk, self._log.locks, self._path(_shard_of(name))
-        if not os.path.isdir(self._folder):
-            return
-        byte, holder = byte_for(self._kind.name), object()
-        try:
-            # Without the lock, two who forget could each put back the other's row.
-            is_alone = locks.acquire(byte, holder, 1)
-            with Shard(disk, path) as old:
-                rows = old.read()
-            with suppress(FileNotFoundError):
-                disk.remove(path)
-            disk.sync_folder(self._folder)
-            if is_alone and rows.keys() - {name}:
-                with Shard(disk, path) as new:
-                    new.write(row for row in rows.values() if row.name != name)
-        finally:
-            locks.release(byte, holder)
+        if os.path.isdir(self._folder):
+            turn = Turn(self._log.locks, byte_for(self._kind.name), self._folder)
+            turn.glance(partial(self._remove_row, name))
+
+    def _remove_row(self, name: str, is_alone: bool) -> None:
+        disk, path = self._log.disk, self._path(_shard_of(name))
+        with Shard(disk, path) as old:
+            rows = old.read()
+        with suppress(FileNotFoundError):
+            disk.remove(path)
+        disk.sync_folder(self._folder)
+        if is_alone and rows.keys() - {name}:  # two at once could each put back the other's row
+            with Shard(disk, path) as new:
+                new.write(row for row in rows.values() if row.name != name)
 
     def _path(self, shard: int) -> str:
         return f"{self._folder}{os.sep}{shard}"

@@ -20,7 +20,7 @@ class Locks:
     def __init__(self, path: str) -> None:
         self.path = path
         self._fd, self._inode = -1, 0
-        self._mutex = threading.Lock()
+        self._mutex = threading.RLock()  # the garbage collector may release a lease anywhere
         # The system does not keep apart threads that share a descriptor.
         self.holders: dict[int, object] = {}
 
@@ -97,7 +97,7 @@ class Locks:
 
     def forked(self) -> None:
         """Close without unlocking, which would unlock for the parent too."""
-        self._mutex = threading.Lock()
+        self._mutex = threading.RLock()
         self._close()
 
 

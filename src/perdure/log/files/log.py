@@ -3,8 +3,8 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -18,8 +18,10 @@ from perdure.log.files.locks import Locks, byte_for
 from perdure.log.files.names import GOING, SUFFIX
 from perdure.log.files.shard import Stamp, stamp_of
 from perdure.log.files.stream import FileStream
+from perdure.log.files.turn import Turn
 from perdure.log.listing import select
 from perdure.log.log import Log
+from perdure.waiting.threads import if_free
 
 OPEN_FILES = 128
 
@@ -96,26 +98,22 @@ class FileLog(Log):
             return stamp_of(os.stat(self.path(kind.name, name + SUFFIX)))
         return None
 
-    @contextmanager
-    def locked_if_free(self, kind: Kind[Any], name: str) -> Iterator[bool]:
-        byte, holder = byte_for(kind.name, name), object()
-        try:
-            yield self.locks.acquire(byte, holder)
-        finally:
-            self.locks.release(byte, holder)
+    def lock_if_free(self, kind: Kind[Any], name: str, action: Callable[[bool], object]) -> None:
+        """`action` is told whether it has the stream's lock."""
+        Turn(self.locks, byte_for(kind.name, name), name).glance(action, wait=False)
 
     def settle_deletion(self, kind: Kind[Any], name: str) -> None:
         """Whoever finds a stream gone may report it deleted, so no power cut may bring it back."""
         mark = self.path(kind.name, name + SUFFIX + GOING)
-        if os.path.lexists(mark):
-            with ExitStack() as stack:
-                is_ours = False
+
+        def settle(is_locked: bool) -> None:
+            self.disk.sync_folder(self.path(kind.name))
+            if is_locked:
                 with suppress(OSError):
-                    is_ours = stack.enter_context(self.locked_if_free(kind, name))
-                self.disk.sync_folder(self.path(kind.name))
-                if is_ours:
-                    with suppress(OSError):
-                        self.disk.remove(mark)
+                    self.disk.remove(mark)
+
+        if os.path.lexists(mark):
+            self.lock_if_free(kind, name, settle)
 
     def prepare(self, kind: Kind[Any]) -> None:
         """Make the folders, which only a writer does. They may have been removed since."""
@@ -158,13 +156,8 @@ class FileLog(Log):
             excess = len(self._open) - allowed
             others = list(islice(self._open, excess + 16)) if excess > 0 else []
         for other in others:
-            if other is not stream and other.lock.mutex.acquire(blocking=False):  # or deadlock
-                try:
-                    other.close()
-                finally:
-                    other.lock.mutex.release()
-                if (excess := excess - 1) == 0:
-                    break
+            if excess and other is not stream:
+                excess -= if_free(other.lock.mutex, other.close)  # to wait could deadlock
 
     def closed(self, stream: FileStream) -> None:
         with self._open_mutex:

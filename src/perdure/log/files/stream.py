@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from time import time_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from perdure.errors import BusyError, PerdureError, StorageError
 from perdure.log import lines
@@ -22,6 +23,8 @@ from perdure.plain import JsonObject
 
 if TYPE_CHECKING:
     from perdure.log.files.log import FileLog
+
+T = TypeVar("T")
 
 
 class FileStream(Stream):
@@ -50,8 +53,7 @@ class FileStream(Stream):
                 if after and size == after.offset and not after.torn:
                     self._inode_seen = self._holding(after, reader).inode
                     return after
-                with self.lock.glance() as is_locked:
-                    return self._read_on(after, take, is_locked)
+                return self.lock.glance(partial(self._read_on, after, take))
             except OSError as error:
                 raise self._failure("read", error) from error
 
@@ -78,8 +80,8 @@ class FileStream(Stream):
 
     def raw_lines(self) -> Iterator[bytes]:
         with self._reporting("read"), suppress(FileNotFoundError), open(self.where, "rb") as file:
-            with self.lock.glance():  # so that the size is not inside a live commit
-                left = os.fstat(file.fileno()).st_size
+            # Under the lock, so that the size is not inside a live commit.
+            left = self.lock.glance(lambda _: os.fstat(file.fileno()).st_size)
             while left > 0 and (line := file.readline(left)):
                 left -= len(line)
                 yield line
@@ -133,7 +135,8 @@ class FileStream(Stream):
     def close(self) -> None:
         with self.lock.mutex:
             with suppress(OSError, PerdureError):
-                self._tell_catalogue()
+                if self._written:
+                    self.lock.glance(self._tell_catalogue, wait=False)
             self._drop()
 
     def _drop(self) -> None:
@@ -148,7 +151,7 @@ class FileStream(Stream):
         lock = self.lock
         with lock.mutex:
             try:
-                try:  # `turn`, spelled out because this is the hottest path
+                try:  # `in_turn`, spelled out because this is the hottest path
                     if not self.log.locks.are_open():
                         self.log.prepare(self.kind)
                     lock.take()
@@ -194,8 +197,11 @@ class FileStream(Stream):
 
     def create(self, commit: Commit, lease: Lease | None) -> Position:
         with self.lock.mutex:
-            self._drop()  # so that `turn` makes the folders: an open file may have lost its own
-        with self.turn(), self._reporting("create"):
+            self._drop()  # so that `in_turn` makes the folders: an open file may have lost its own
+        return self.in_turn(partial(self._create, commit, lease))
+
+    def _create(self, commit: Commit, lease: Lease | None) -> Position:
+        with self._reporting("create"):
             if lease:
                 self.check_lease(lease)
             if os.path.lexists(self.where):
@@ -203,7 +209,10 @@ class FileStream(Stream):
             return self._publish(commit, is_new=True)
 
     def replace(self, stamp: str, commit: Commit | None, *, keep: bool = False) -> None:
-        with self.turn(), self._reporting("replace"):
+        self.in_turn(partial(self._replace, stamp, commit, keep))
+
+    def _replace(self, stamp: str, commit: Commit | None, keep: bool) -> None:
+        with self._reporting("replace"):
             if self.stamp() != stamp:
                 raise Moved(f"{self.where} was written to meanwhile. Try again.")
             if commit:
@@ -216,12 +225,16 @@ class FileStream(Stream):
                 self._forget()
 
     def _publish(self, commit: Commit, *, is_new: bool, keep: bool = False) -> Position:
-        with self._writer.staged(commit.lines) as (last, size):
+        try:
+            last, size = self._writer.stage(commit.lines)
             if not is_new:
                 self._retire(keep)
             if is_due := commit.fold.due() is not None:
                 self._agenda.mark(self.name)
             self._writer.publish(is_new=is_new)
+        except BaseException:
+            self._writer.unstage()
+            raise
         end = Position(commit.header["perdure"]["generation"], last.seq, last.checksum, size)
         self._cache.created(end, commit.keys)
         if is_due:
@@ -247,7 +260,7 @@ class FileStream(Stream):
         if isinstance(lease, FileLease) and not lease.is_held():
             raise BusyError(f"This process no longer holds its lease on {self.where}.")
 
-    def turn(self) -> AbstractContextManager[object]:
+    def in_turn(self, action: Callable[[], T]) -> T:
         def take() -> bool:
             try:
                 if not (self._reader and self.log.locks.are_open()):
@@ -256,7 +269,7 @@ class FileStream(Stream):
             except OSError as error:
                 raise self._failure("write", error) from error
 
-        return self.lock.kept(take)
+        return self.lock.keep(take, lambda _: action())
 
     def lease(self, name: str) -> Lease | None:
         lease = FileLease(self.log.locks, byte_for(self.kind.name, self.name, name))
@@ -286,18 +299,19 @@ class FileStream(Stream):
             return self._cache.restore()
 
     def save_checkpoint(self, at: Position, state: bytes) -> None:
-        with self.lock.glance() as is_locked, suppress(OSError, PerdureError):
+        def save(is_locked: bool) -> None:
             if is_locked and self.holds(at):
                 self._cache.save(at, state)
 
-    def _tell_catalogue(self) -> None:
-        if not (self._written and self._reader):
-            return
-        at, header, fold, written_ns = self._written
-        with self.lock.glance(wait=False) as is_locked:
+        with suppress(OSError, PerdureError):
+            self.lock.glance(save)
+
+    def _tell_catalogue(self, is_locked: bool) -> None:
+        if is_locked and self._written and self._reader:
+            at, header, fold, written_ns = self._written
             stat = os.stat(self.where)
             is_ours = (stat.st_ino, stat.st_size) == (self._reader.inode, at.offset)
-            if is_locked and is_ours and stat.st_ctime_ns <= written_ns:
+            if is_ours and stat.st_ctime_ns <= written_ns:
                 self._catalogue.note(Row(self.name, stamp_of(stat), summary_of(header, fold)))
 
     def _forget(self) -> None:

@@ -1,11 +1,13 @@
 """Whose turn it is to change a stream's file."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 from perdure.errors import BusyError
 from perdure.log.files.locks import Locks
+
+T = TypeVar("T")
 
 WRITER_PATIENCE_SECONDS = 30
 READER_PATIENCE_SECONDS = 1
@@ -36,7 +38,7 @@ class Turn:
     def is_ours(self) -> bool:
         return self._locks.holders.get(self._byte) is self
 
-    def glance(self, *, wait: bool = True) -> AbstractContextManager[bool]:
+    def glance(self, action: Callable[[bool], T], *, wait: bool = True) -> T:
         """Wait out a commit in progress, but go on past a frozen writer or a read-only store."""
 
         def take() -> bool:
@@ -45,18 +47,17 @@ class Turn:
             except OSError:
                 return False
 
-        return self.kept(take)
+        return self.keep(take, action)
 
-    @contextmanager
-    def kept(self, take: Callable[[], bool]) -> Iterator[bool]:
+    def keep(self, take: Callable[[], bool], action: Callable[[bool], T]) -> T:
+        """`action` is told whether it has the lock. See `Stream.in_turn` for why it is no block."""
         with self.mutex:
             if self._is_kept:
-                yield True
-                return
+                return action(True)
             try:
                 try:
                     self._is_kept = take()
-                    yield self._is_kept
+                    return action(self._is_kept)
                 finally:
                     self._is_kept = False
                     self.let_go()

@@ -98,8 +98,7 @@ class Writer:
             self._disk.write(reader.fd, data := b"".join(page), offset)
             offset += len(data)
 
-    @contextmanager
-    def staged(self, packed: Iterable[bytes]) -> Iterator[tuple[lines.Frame, int]]:
+    def stage(self, packed: Iterable[bytes]) -> tuple[lines.Frame, int]:
         """A whole stream beside the file, for `publish`. Gives its last frame and its size."""
         last = b""
 
@@ -110,15 +109,14 @@ class Writer:
 
         if self._where in self._in_doubt:
             raise self._doubt()
-        try:
-            size = self._disk.write_file(self._staged, noted(), sync=True)
-            frame = lines.frame_of(last)
-            assert frame
-            yield frame, size
-        except BaseException:
-            with suppress(OSError):
-                self._disk.remove(self._staged)
-            raise
+        size = self._disk.write_file(self._staged, noted(), sync=True)
+        frame = lines.frame_of(last)
+        assert frame
+        return frame, size
+
+    def unstage(self) -> None:
+        with suppress(OSError):
+            self._disk.remove(self._staged)
 
     def publish(self, *, is_new: bool) -> None:
         self._disk.rename(self._staged, self._where)

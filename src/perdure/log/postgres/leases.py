@@ -33,7 +33,7 @@ class Leases:
         """Hold nothing. A forked child must neither use nor release its parent's leases."""
         self.held: dict[bytes, PostgresLease] = {}
         self._holder = new_holder()
-        self._mutex = threading.Lock()
+        self._mutex = threading.RLock()  # the garbage collector may release a lease anywhere
         self._is_renewing = False
 
     def acquire(self, ref: bytes) -> PostgresLease | None:

@@ -1,10 +1,10 @@
 """One stream as rows. Its half of each operation is a function in sql/."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from threading import get_ident
 from time import sleep
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from psycopg.pq.abc import PGresult
@@ -19,6 +19,8 @@ from perdure.log.postgres.batches import Batches
 from perdure.log.postgres.database import Database
 from perdure.log.postgres.leases import Leases, PostgresLease
 from perdure.log.postgres.wire import bigint_array, bytea_array, column, new_token, ref_for, utf8
+
+T = TypeVar("T")
 
 PART_BYTES = 1 << 20
 PART_KEYS = 50_000
@@ -236,19 +238,17 @@ class PostgresStream(Stream):
             "paused or cut off for longer than the lease lasts, another has taken over its work."
         )
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
+    def in_turn(self, action: Callable[[], T]) -> T:
         """A mark on the stream that soon lapses, since a lock would stay with a frozen client."""
         thread, token = get_ident(), new_token()
         if thread in self._turns:
-            yield
-            return
+            return action()
         for _ in _pauses():
             if self._database.value("take_turn", self.ref, token, TURN_MS) != b"\0":
                 break
         self._turns[thread] = token
         try:
-            yield
+            return action()
         finally:
             if self._turns.pop(thread):
                 self._database.attempt("end_turn", self.ref, token)

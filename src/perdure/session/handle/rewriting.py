@@ -1,14 +1,14 @@
 """Forking, erasing and deleting. Each happens whole or not at all."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import chain
 from typing import Any, Self
 
 from perdure import plain
 from perdure.errors import BusyError, ConflictError, DamagedError, InvalidValueError, NotFoundError
 from perdure.ids import new_id, now_ms
-from perdure.log import Moved, Record
+from perdure.log import Moved, Record, TakeLease, with_leases
 from perdure.session import keys
 from perdure.session.branch import (
     SessionView,
@@ -100,31 +100,33 @@ class Rewriting(Handle):
     def rewrite(self, replace: Callable[[str], object]) -> None:
         """Call `replace` with the stream's stamp, while nobody can drive any of its lanes."""
         stream = self.journal.stream
+
+        def attempt(take: TakeLease) -> None:
+            if (stamp := stream.stamp()) is None:
+                raise self._absent()
+            self._keep_drivers_out(take)
+            replace(stamp)
+
         for tries_left in reversed(range(TRIES)):
             if stream.stamp() is None:  # asked before the lock, which would create the store
-                break
+                raise self._absent()
             try:
-                with self.journal.mutex, stream.turn(), ExitStack() as leases:
-                    if (stamp := stream.stamp()) is None:
-                        break
-                    self._keep_drivers_out(leases)
-                    replace(stamp)
+                with self.journal.mutex:
+                    stream.in_turn(lambda: with_leases(self.journal, attempt))
                 return
             except Moved:
                 if not tries_left:
                     raise
-        raise self._absent()
 
-    def _keep_drivers_out(self, leases: ExitStack) -> None:
+    def _keep_drivers_out(self, take: TakeLease) -> None:
         for lane, may_have_work in self._lanes().items():
-            if (lease := self.journal.stream.lease(lease_name(lane))) is None:
+            if (lease := take(lease_name(lane))) is None:
                 raise BusyError(
                     f"A live process is driving lane {lane!r} of session {self.id!r}. "
                     "Wait for it to finish, or abort it."
                 )
-            if may_have_work:
-                leases.enter_context(lease)
-            else:  # a new driver has to write before it acts, and thousands of locks are slow
+            # A new driver has to write before it acts, and thousands of locks are slow.
+            if not may_have_work:
                 lease.release()
 
     def _lanes(self) -> dict[str, bool]:

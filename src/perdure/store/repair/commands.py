@@ -1,7 +1,6 @@
 """Check, plan and repair. They are one reading of a stream, and only the last one writes."""
 
 from collections import deque
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -14,7 +13,7 @@ from perdure.errors import (
     StorageError,
     VersionError,
 )
-from perdure.log import Journal, Moved, Query, Summary
+from perdure.log import Journal, Moved, Query, Summary, TakeLease, with_leases
 from perdure.store.kinds import KINDS
 from perdure.store.repair.damage import Problem, Progress, in_order
 from perdure.store.repair.streams import Salvage
@@ -119,16 +118,17 @@ def repair(
     plan = _read(journal, planned := Salvage(journal, **options))
     if not (plan.is_damaged and stamp):
         return plan
-    with ExitStack() as leases:
-        for name in planned.leases:
-            if (lease := stream.lease(name)) is None:
-                raise BusyError(
-                    f"A live process is driving {stream.where}, which was left as it is. "
-                    "Stop it or wait for it to finish, then repair again."
-                )
-            leases.enter_context(lease)
+
+    def replace(take: TakeLease) -> None:
+        if not all(map(take, planned.leases)):
+            raise BusyError(
+                f"A live process is driving {stream.where}, which was left as it is. "
+                "Stop it or wait for it to finish, then repair again."
+            )
         salvage = Salvage(journal, **options)
         journal.replace(stamp, salvage.header, salvage.records, keep=True)
+
+    with_leases(journal, replace)
     return msgspec.structs.replace(plan, is_repaired=True)
 
 
