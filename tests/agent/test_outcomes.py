@@ -108,6 +108,15 @@ def test_a_repeat_waits_for_approval_and_inherits_the_key(session, ledger, drive
     assert len(set(ledger.lines)) == 2
 
 
+def test_a_person_is_told_the_key_to_ask_about(store, session, ledger):
+    agent = Agent(twice(), tools=[paying(ledger)])
+    crash(agent, session)
+    cut_off, _ = store.attention()
+    agent.resume(session)
+    (repeat,) = store.attention()
+    assert [cut_off.key] == [repeat.key] == ledger.lines
+
+
 def test_a_repeat_still_waits_after_a_new_prompt_and_in_a_fork(session, ledger):
     agent = Agent(twice(), tools=[paying(ledger)])
     crash(agent, session, id="m1")

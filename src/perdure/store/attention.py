@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 import msgspec
 from msgspec.structs import replace
 
+from perdure.agent.entries import key_of
 from perdure.errors import DamagedError, NotFoundError, VersionError
 from perdure.log import Query, Summary, View, lines
 from perdure.plain import JsonObject, to_plain
@@ -54,7 +55,7 @@ class Item(msgspec.Struct, frozen=True, kw_only=True):
     step: str | None = None  # its place in the run
     name: str | None = None  # of the tool, the step or the signal
     arguments: JsonObject | None = None
-    key: str | None = None  # a step's idempotency key, by which to ask the outside world
+    key: str | None = None  # the idempotency key, by which to ask the outside world
     agent: str | None = None
     module: str | None = None  # where the workflow was defined: a hint, never to be imported
 
@@ -145,9 +146,11 @@ def _of_lane(session: Session, operation: Operation, item: Item) -> Iterator[Ite
         arguments = to_plain(block.get("arguments") or {})
         about = replace(item, call_id=block["id"], name=block["name"], arguments=arguments)
         if call.held and not call.decision:
-            why = call.held["reason"]
+            why, repeats = call.held["reason"], call.held.get("repeats")
+            earlier = keys.outcome_of(repeats, session.journal.view.find) if repeats else None
             yield replace(
                 about,
+                key=earlier.get("key") if earlier else None,
                 reason="approval" if why == "approval" else "unknown_outcome",
                 what=f"{block['name']} {_WHY_HELD.get(why, _WHY_HELD['approval'])}",
                 actions=("approve", "deny")
@@ -158,6 +161,7 @@ def _of_lane(session: Session, operation: Operation, item: Item) -> Iterator[Ite
             is_resolved = call.decision and call.decision["verdict"] == "resolve"
             if not (is_resolved or started.get("childSessionId")):
                 what = f"{block['name']} was cut off, and may or may not have had its effect."
+                about = replace(about, key=key_of(started))
                 yield replace(about, reason="unknown_outcome", what=what, actions=("resolve",))
     if is_dead:
         calls = ", ".join(call.tool for call in flight.calls)
