@@ -187,6 +187,8 @@ def test_the_next_run_settles_the_request_of_a_run_that_failed(
         assert run.result(30) == "done"
     assert world.done == [*paid, "pay bo"]
     assert [message.text for message in session.messages()].count("done") == 1
+    ends = [line for line in session.journal.read().records() if "outcome" in line]
+    assert ends[0]["error"]["message"].startswith("What started this run has ended")
 
 
 def test_a_step_that_was_given_up_does_not_keep_other_runs_waiting(store):

@@ -129,4 +129,6 @@ def check_options(options: DriveOptions, allowed: type, method: str) -> None:
 
 
 def _reached(code: str, limit: float) -> JsonObject:
+    if limit <= 0:  # no user can set that, so it was handed down
+        return {"code": code, "message": "What started this run has ended, or is out of budget."}
     return {"code": code, "message": f"The run reached its limit, {code}={limit:g}."}
