@@ -94,9 +94,9 @@ class Leases:
         while True:
             sleep(self._seconds / RENEWALS_PER_LEASE)
             with self._mutex:
-                if not self.held:
+                if not (leases := list(self.held.values())):
                     self._is_renewing = False
                     return
-                refs = bytea_array(list(self.held))
-                tokens = bigint_array([lease.token for lease in self.held.values()])
+            refs = bytea_array([lease.ref for lease in leases])
+            tokens = bigint_array([lease.token for lease in leases])
             self._database.attempt("renew", refs, tokens)
