@@ -10,6 +10,7 @@ import pytest
 
 import perdure
 from perdure.testing import call, say, script
+from perdure.waiting import offload
 from tests.support.patience import until
 
 
@@ -81,6 +82,27 @@ def test_work_goes_on_after_its_event_loop_was_closed(store, prepare):
 
     until(has_finished)
     assert stall.calls == 2
+
+
+def test_a_task_that_catches_ctrl_c_can_run_its_agent_again(store):
+    def strike(frame, event, _):
+        if event == "call" and frame.f_code is offload.__code__:
+            raise KeyboardInterrupt
+
+    async def model(request):
+        if not requests:
+            sys.setprofile(strike)
+        requests.append(request)
+        return "Done."
+
+    async def main():
+        with pytest.raises(KeyboardInterrupt):
+            await agent.arun(session, "Go.", id="only")
+        await asyncio.to_thread(until, lambda: session.in_flight().status == "interrupted")
+        return await agent.arun(session, "Go.", id="only")
+
+    agent, session, requests = perdure.Agent(model), store.session("s"), []
+    assert asyncio.run(main()).text == "Done."
 
 
 def test_a_payment_is_not_repeated_after_its_event_loop_was_closed(store):

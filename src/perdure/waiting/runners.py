@@ -73,15 +73,12 @@ def _block_on(waited: Wait, wakes: SimpleQueue[None], stop: Bell | None) -> None
 
 async def wait(work: Work[T]) -> T:
     """Run `work` without blocking the event loop. Cancellation is thrown into it."""
-    import asyncio
-
-    task, context = asyncio.current_task(), copy_context()
-    assert task
+    context = copy_context()
     try:
-        lookout.add(work, task, context)
+        lookout.add(work, context)
         return await _wait(work, context)
     finally:
-        lookout.drop_if_ended(work)
+        lookout.leave(work, context)
 
 
 async def _wait(work: Work[T], context: Context) -> T:

@@ -1,4 +1,4 @@
-"""Cancels work whose event loop was closed under it, so that it lets go of its leases.
+"""Cancels work that its event loop will never finish, so that it lets go of its leases.
 
 Left to the garbage collector it would end inside some other lock, or never.
 """
@@ -14,7 +14,7 @@ from perdure.waiting import threads
 from perdure.waiting.jobs import Work
 
 if TYPE_CHECKING:
-    from asyncio import Task
+    from asyncio import AbstractEventLoop
 
 POLL_SECONDS = 0.05
 
@@ -23,23 +23,29 @@ class Lookout:
     """It also keeps each task alive, which an event loop does not."""
 
     def __init__(self) -> None:
-        self._unfinished: dict[Work[Any], tuple[Task[Any], Context]] = {}
+        # Each with its context, its loop and its task. No loop means that nobody waits for it.
+        self._unfinished: dict[Work[Any], tuple[Context, AbstractEventLoop | None, object]] = {}
         self._reset()
         threads.after_fork(self._reset)
 
     def _reset(self) -> None:
         self._mutex, self._is_polling = threading.Lock(), False
 
-    def add(self, work: Work[Any], task: "Task[Any]", context: Context) -> None:
+    def add(self, work: Work[Any], context: Context) -> None:
+        import asyncio
+
         with self._mutex:
-            self._unfinished[work] = task, context
+            self._unfinished[work] = context, asyncio.get_running_loop(), asyncio.current_task()
             if not self._is_polling:
                 threads.calls.submit(self._poll)
                 self._is_polling = True
 
-    def drop_if_ended(self, work: Work[Any]) -> None:
+    def leave(self, work: Work[Any], context: Context) -> None:
+        """Nobody waits for it any more, though Ctrl-C may have left it unfinished."""
         if has_ended(work):
             self._unfinished.pop(work, None)
+        else:
+            self._unfinished[work] = context, None, None
 
     def _poll(self) -> None:
         while True:
@@ -54,11 +60,11 @@ class Lookout:
         """Oldest first, so that a workflow stops before its steps, as when it is cancelled."""
         from asyncio import CancelledError
 
-        for work, (task, context) in self._unfinished.copy().items():
-            if task.done() or task.get_loop().is_closed():
+        for work, (context, loop, _) in self._unfinished.copy().items():
+            if loop is None or loop.is_closed():
                 with suppress(BaseException):  # nobody is left to tell
                     context.run(work.throw, CancelledError())
-                self.drop_if_ended(work)
+                self.leave(work, context)
 
 
 def has_ended(work: Work[Any]) -> bool:
