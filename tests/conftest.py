@@ -28,6 +28,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """What hung once may hang in each later test, and the run would never get to its report."""
+    if call.excinfo and "from pytest-timeout" in str(call.excinfo.value):
+        item.session.shouldfail = "a test hung"
+    return (yield)
+
+
 def _running(server):
     try:
         with server:

@@ -1,8 +1,9 @@
 """Ctrl-C at each point where Python can deliver it. The same process must be able to go on."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from functools import partial
+from queue import SimpleQueue
 
 import pytest
 
@@ -20,8 +21,9 @@ def add(draft, command=None):
 
 def on_another_thread(action):
     """A lock that Ctrl-C left held would still let its own thread in."""
-    with ThreadPoolExecutor() as pool:
-        return pool.submit(action).result()
+    results = SimpleQueue()
+    threading.Thread(target=lambda: results.put(action()), daemon=True).start()
+    return results.get(timeout=30)
 
 
 def transact(board, id):
