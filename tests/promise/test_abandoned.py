@@ -63,6 +63,7 @@ def in_a_command(store, stall):
 
 def close_a_loop_under(start, stall):
     loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)  # it would report its tasks in some later test
     task = loop.create_task(start())
     while not stall.calls:
         assert not task.done()
