@@ -1,5 +1,6 @@
 """Threads share connections, and their appends share transactions."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -7,7 +8,7 @@ import pytest
 
 import perdure
 from perdure.errors import BusyError, StorageError
-from perdure.log.postgres import batches
+from perdure.log.postgres import batches, leases
 from tests.support.notes import NOTES, texts, write
 from tests.support.patience import until
 from tests.support.postgres import Proxy
@@ -139,6 +140,30 @@ def test_a_takeover_waits_for_a_write_in_progress_and_a_renewal_does_not(
             until(lambda: count_waiting() == 2 or seen.done())
             assert not seen.done()
         assert seen.result() == ["one", "two"]
+
+
+def test_renewals_go_on_when_the_collector_releases_leases_in_their_midst(postgres, schema):
+    def release_one(frame, event, argument):
+        """As a finalizer may, on the renewing thread and between any two of its lines."""
+        if dropped and frame.f_code.co_filename == leases.__file__:
+            dropped.pop().release()
+        return release_one
+
+    def renewals():
+        return postgres.sql(f"select renewed from {schema}.leases where token = {kept.token}")
+
+    dropped = []
+    with perdure.open(postgres.new_store(schema=schema, lease_seconds=1)) as store:
+        stream = store.log.stream(NOTES, "a")
+        threading.settrace(release_one)
+        try:
+            kept = stream.lease("kept")
+        finally:
+            threading.settrace(None)
+        dropped += [stream.lease(f"dropped-{n}") for n in range(20)]
+        until(lambda: not dropped)
+        before = renewals()
+        until(lambda: renewals() > before)
 
 
 def test_a_server_that_allows_one_connection_serves_many_threads(postgres, schema, pool):
