@@ -270,7 +270,7 @@ def test_a_damaged_session_can_be_deleted_unless_it_is_driven(tmp_path):
         store.session("s").append("hello")
         store.session("s").create_lane("side")
     log = tmp_path / "store" / "sessions" / "s.jsonl"
-    log.write_bytes(log.read_bytes().replace(b"hello", b"jello"))
+    log.write_bytes(log.read_bytes().replace(b'"hello"', b'"jello"'))
     with perdure.open(location) as store:
         with driven(location), pytest.raises(perdure.BusyError):
             store.session("s").delete()

@@ -110,7 +110,7 @@ def test_a_damaged_stream_is_reported_and_stops_nothing(tmp_path):
             store.session(id).append("pear")
         assert ids(store, "pear") == ["b", "a"]
     file = tmp_path / "sessions" / "b.jsonl"
-    file.write_bytes(file.read_bytes().replace(b"apple", b"apxle"))
+    file.write_bytes(file.read_bytes().replace(b'"apple"', b'"apxle"'))
     errors = []
     with perdure.open(tmp_path) as store:
         assert [hit.id for hit in search(store, "pear", on_damage=errors.append)] == ["a"]

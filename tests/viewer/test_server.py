@@ -105,7 +105,7 @@ def test_damage_is_shown_with_its_command(store, location, url):
     store.session("hurt").extend(["one", "two"])
     store.session("fine").append("three")
     file = Path(location, "sessions", "hurt.jsonl")
-    file.write_bytes(file.read_bytes().replace(b"one", b"uno"))
+    file.write_bytes(file.read_bytes().replace(b'"one"', b'"uno"'))
     assert f"perdure --store {location} repair --kind session hurt" in ask(url).text
     assert "damaged" in ask(url, "sessions").text
     assert "line 2" in ask(url, "session?id=hurt").text
