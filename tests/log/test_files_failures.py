@@ -259,8 +259,12 @@ def test_writers_still_exclude_each_other_after_the_locks_were_removed(log, lose
     lose(log)
     add(other := reopened(log), "b")
     read(log)
-    with pytest.raises(BusyError, match="has been writing"):
-        other.stream(NOTES, "a").in_turn(lambda: add(log, "c"))
+
+    def be_refused():
+        with pytest.raises(BusyError, match="has been writing"):
+            add(log, "c")
+
+    other.stream(NOTES, "a").in_turn(be_refused)
     with pytest.raises(BusyError, match="no longer holds"):
         add(log, "c", lease=lease)
 

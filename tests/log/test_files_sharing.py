@@ -137,14 +137,15 @@ def test_a_child_forked_while_a_thread_commits_can_write(log):
 def test_a_frozen_writer_stops_writers_but_not_readers(log, monkeypatch):
     monkeypatch.setattr(turn, "WRITER_PATIENCE_SECONDS", 0.01)
     add(log, "a")
-    other = reopened(log)
 
     def while_frozen():
+        other = reopened(log)
         assert texts(other) == ["a"]
-        add(other, "b")
+        with pytest.raises(BusyError, match="frozen"):
+            add(other, "b")
+        return other
 
-    with pytest.raises(BusyError, match="frozen"):
-        log.stream(NOTES, "a").in_turn(while_frozen)
+    other = log.stream(NOTES, "a").in_turn(while_frozen)
     add(other, "b")
 
 
